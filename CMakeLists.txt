@@ -1,0 +1,87 @@
+cmake_minimum_required(VERSION 3.24)
+project(torch_npu_sim LANGUAGES CXX)
+
+set(TORCH_DIR "" CACHE PATH "The torch package to build against; by default, that of Python_EXECUTABLE")
+set(NPU_SIM_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+option(NPU_SIM_BUILD_TESTS "Build the GoogleTest suite" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+
+add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+add_compile_definitions(NDEBUG)
+include_directories(csrc)
+if(NPU_SIM_SANITIZE)
+  add_compile_options(-fsanitize=${NPU_SIM_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${NPU_SIM_SANITIZE})
+endif()
+
+# Object libraries throughout: an archive would drop the files that only register kernels.
+function(sources_in result)
+  list(TRANSFORM ARGN REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1/*.cpp")
+  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+sources_in(chip_sources chip)
+add_library(chip OBJECT ${chip_sources})
+file(READ csrc/chip/op_dtypes.tsv op_dtypes)
+file(CONFIGURE OUTPUT generated/op_dtypes.tsv.inc CONTENT "R\"tsv(@op_dtypes@)tsv\"" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/chip/op_dtypes.tsv)
+target_include_directories(chip PRIVATE ${PROJECT_BINARY_DIR}/generated)
+
+sources_in(target_sources simd/target)
+function(add_simd_target name)
+  add_library(simd_${name} OBJECT ${target_sources})
+  target_compile_definitions(simd_${name} PRIVATE NPU_SIM_TARGET=${name})
+  target_compile_options(simd_${name} PRIVATE -fno-strict-aliasing -fno-trapping-math
+                         $<$<NOT:$<BOOL:${NPU_SIM_SANITIZE}>>:-O3> ${ARGN})
+  set(simd_targets ${simd_targets} simd_${name} PARENT_SCOPE)
+endfunction()
+add_simd_target(baseline)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_simd_target(avx2 -mavx2 -mfma)
+  add_simd_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()
+
+sources_in(core_sources simd kernels runtime host policy bridge ops fused distributed)
+add_library(core OBJECT ${core_sources})
+target_link_libraries(core PUBLIC torch::cpu)
+target_precompile_headers(core PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
+                          <ATen/TensorIterator.h> <torch/library.h>)
+set(core_libraries core chip ${simd_targets})
+
+function(add_extension name package)
+  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  install(TARGETS ${name} DESTINATION ${package})
+endfunction()
+
+add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp)
+target_link_libraries(_C PRIVATE ${core_libraries} torch::python)
+
+add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)
+target_link_libraries(_native PRIVATE chip torch::headers)
+target_compile_definitions(_native PRIVATE NPU_SIM_TORCH_VERSION="${TORCH_VERSION}")
+
+# Libraries ask for torch_npu's version, which follows torch's.
+set(dist_info ${PROJECT_BINARY_DIR}/torch_npu.dist-info)
+file(CONFIGURE OUTPUT ${dist_info}/METADATA
+     CONTENT "Metadata-Version: 2.1\nName: torch_npu\nVersion: @TORCH_VERSION@\n")
+file(CONFIGURE OUTPUT ${dist_info}/entry_points.txt
+     CONTENT "[torch.backends]\ntorch_npu = torch_npu_sim._registration:register\n")
+install(DIRECTORY ${dist_info} DESTINATION npu_sim_tools/dropin)
+
+if(NPU_SIM_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test/cpp)
+endif()

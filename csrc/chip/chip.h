@@ -1,0 +1,50 @@
+// The capability table: what each Ascend chip is and can do. docs/chips.md gives the sources.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace npu_sim::chip {
+
+inline constexpr uint64_t kMiB = uint64_t{1} << 20;
+inline constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+enum class Modes : uint8_t { kSaturationOnly, kEither, kInfNanOnly };
+
+// Which column of op_dtypes.tsv holds for a family.
+enum class DtypeLists : uint8_t { kUnknown, kA2A3, kA950 };
+
+struct Family {
+  std::string_view name;
+  Modes modes;
+  bool saturates_fp32;
+  bool bf16;
+  bool fp8;
+  DtypeLists dtype_lists;
+  uint32_t allocation_padding;  // Bytes that torch_npu adds to a request before rounding it.
+  bool float_status_in_place;   // npu_get_float_status fills its argument.
+  bool jit_compile_default;
+};
+
+// An empty optional is a figure that no source gives.
+struct Chip {
+  std::string name;
+  int soc_version;
+  const Family* family;
+  std::optional<int> cube_cores;
+  std::optional<int> vector_cores;
+  std::optional<uint64_t> memory;
+  std::optional<int> l2_mib;
+
+  [[nodiscard]] uint64_t memory_or_assumed() const { return memory.value_or(32 * kGiB); }
+};
+
+std::span<const Chip> all_chips();
+
+// Takes a name as people type it. Throws std::invalid_argument, naming `setting` and the choices.
+Chip find_chip(std::string_view typed, std::string_view setting);
+
+}  // namespace npu_sim::chip

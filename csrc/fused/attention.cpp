@@ -1,0 +1,149 @@
+// npu_fusion_attention. The backward pass recomputes the probabilities, as the chip's does.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <cfloat>
+#include <cmath>
+
+#include "fused/attention_problem.h"
+#include "host/scope.h"
+#include "runtime/generator.h"
+
+namespace npu_sim::fused {
+namespace {
+
+using Sequence = AttentionProblem::Sequence;
+
+Tensor part(const Tensor& by_head, const Sequence& sequence, AttentionProblem::Span span) {
+  return by_head[sequence.batch].narrow(1, span.start, span.length);
+}
+
+// One sequence in fp32, with keys and values repeated for each query head that shares them.
+struct Step {
+  Step(const AttentionProblem& problem, const Sequence& sequence, const at::Generator& dropout)
+      : q(widened(part(problem.by_head(problem.query, problem.heads), sequence, sequence.queries))),
+        k(shared(problem, problem.key, sequence)),
+        v(shared(problem, problem.value, sequence)) {
+    weights = q.mul(problem.scale).bmm(k.transpose(1, 2));
+    if (problem.pse.defined()) {
+      weights.add_(widened(problem.pse[problem.pse.size(0) == 1 ? 0 : sequence.batch]),
+                   problem.scale);
+    }
+    if (const Tensor hidden = problem.hidden(sequence); hidden.defined()) {
+      weights.add_(at::zeros_like(hidden, at::kFloat).masked_fill_(hidden, -INFINITY));
+    }
+    // A fully masked row gets weights of zero.
+    row_max = weights.amax(-1, /*keepdim=*/true).clamp_min_(-FLT_MAX);
+    row_sum = weights.sub_(row_max).exp_().sum(-1, /*keepdim=*/true);
+    if (problem.keep_prob < 1) {
+      kept = at::empty_like(weights).bernoulli_(problem.keep_prob, dropout).div_(problem.keep_prob);
+    }
+  }
+
+  static Tensor shared(const AttentionProblem& problem, const Tensor& tensor,
+                       const Sequence& sequence) {
+    const Tensor own =
+        widened(part(problem.by_head(tensor, problem.key_heads), sequence, sequence.keys));
+    return own.unsqueeze(1).expand({-1, problem.heads / problem.key_heads, -1, -1}).flatten(0, 1);
+  }
+
+  [[nodiscard]] Tensor after_dropout(const Tensor& tensor) const {
+    return kept.defined() ? tensor.mul(kept) : tensor;
+  }
+
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor weights;  // The softmax before it is divided by row_sum.
+  Tensor row_max;
+  Tensor row_sum;
+  Tensor kept;
+};
+
+at::Generator dropout_generator(int64_t seed, int64_t offset) {
+  return at::detail::createCPUGenerator(static_cast<uint64_t>(seed) + offset);
+}
+
+int64_t draw_seed() {
+  const at::Generator& generator =
+      runtime::host_generator(runtime::default_generator(host::Scope::card()));
+  const std::scoped_lock lock(generator.unsafeGetGeneratorImpl()->mutex_);
+  return static_cast<int64_t>(generator.get<at::CPUGeneratorImpl>()->random64() >> 1);
+}
+
+c10::Stack attention(const Arguments& arguments) {
+  const AttentionProblem problem(arguments);
+  const bool drops = problem.keep_prob < 1;
+  arguments.require_simulated(!drops || !problem.query.is_meta(), "tracing with keep_prob below 1");
+  const int64_t seed =
+      drops && arguments["seed"].toInt() == 0 ? draw_seed() : arguments["seed"].toInt();
+  const at::Generator dropout = dropout_generator(seed, arguments["offset"].toInt());
+
+  const Tensor output = problem.new_output();
+  const Tensor softmax_max = problem.new_statistic();
+  const Tensor softmax_sum = problem.new_statistic();
+  int64_t scores = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    const Step step(problem, sequence, dropout);
+    const auto rows_of = [&](const Tensor& by_head) {
+      return part(by_head, sequence, sequence.queries);
+    };
+    rows_of(problem.by_head(output, problem.heads))
+        .copy_(step.after_dropout(step.weights).bmm(step.v).div_(step.row_sum.clamp_min(1)));
+    rows_of(problem.statistic_by_head(softmax_max)).copy_(step.row_max);
+    rows_of(problem.statistic_by_head(softmax_sum)).copy_(step.row_sum);
+    scores += step.weights.numel();
+  }
+  return {output, softmax_max,         softmax_sum, output.new_empty({0}),
+          seed,   arguments["offset"], scores};
+}
+
+std::vector<Tensor> attention_backward(const Arguments& arguments) {
+  const AttentionProblem problem(arguments);
+  const at::Generator dropout =
+      dropout_generator(arguments["seed"].toInt(), arguments["offset"].toInt());
+  const Tensor grad_output = problem.by_head(widened(arguments.tensor("grad")), problem.heads);
+  std::vector<Tensor> grads{at::zeros_like(problem.query), at::zeros_like(problem.key),
+                            at::zeros_like(problem.value)};
+  const Tensor grad_pse =
+      problem.pse.defined() ? at::zeros_like(problem.pse, at::kFloat) : Tensor();
+  for (const Sequence& sequence : problem.sequences) {
+    const Step step(problem, sequence, dropout);
+    const auto store_shared = [&](const Tensor& grad, const Tensor& per_query_head) {
+      part(problem.by_head(grad, problem.key_heads), sequence, sequence.keys)
+          .copy_(per_query_head.unflatten(0, {problem.key_heads, -1}).sum(1));
+    };
+    const Tensor probabilities = step.weights.div_(step.row_sum.clamp_min(1));
+    const Tensor grad = part(grad_output, sequence, sequence.queries);
+    store_shared(grads[2], step.after_dropout(probabilities).transpose(1, 2).bmm(grad));
+
+    const Tensor grad_scores =
+        step.after_dropout(grad.mul(problem.scale).bmm(step.v.transpose(1, 2))).mul_(probabilities);
+    grad_scores.addcmul_(probabilities, grad_scores.sum(-1, /*keepdim=*/true), -1);
+    part(problem.by_head(grads[0], problem.heads), sequence, sequence.queries)
+        .copy_(grad_scores.bmm(step.k));
+    store_shared(grads[1], grad_scores.transpose(1, 2).bmm(step.q));
+    if (grad_pse.defined()) {
+      const Tensor own = grad_pse[grad_pse.size(0) == 1 ? 0 : sequence.batch];
+      own.add_(grad_scores.sum_to_size(own.sizes()));
+    }
+  }
+  if (grad_pse.defined()) {
+    grads.push_back(grad_pse.to(problem.pse.scalar_type()));
+  }
+  return grads;
+}
+
+const bool kDefined = define<attention, attention_backward>(
+    "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,"
+    " Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1.,"
+    " float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
+    " int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
+    " int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,"
+    " bool sync=False, str softmax_layout='', Tensor? sink=None, Tensor? dropout_mask=None,"
+    " int seed=0, int offset=0) -> (Tensor out, Tensor softmax_max, Tensor softmax_sum,"
+    " Tensor unused, int seed, int offset, int numels)");
+
+}  // namespace
+}  // namespace npu_sim::fused

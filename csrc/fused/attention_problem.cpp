@@ -1,0 +1,204 @@
+#include "fused/attention_problem.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include "chip/text.h"
+
+namespace npu_sim::fused {
+namespace {
+
+// The values of sparse_mode.
+constexpr int64_t kMaskAndWindow = 0;
+constexpr int64_t kWholeMask = 1;
+constexpr int64_t kCausalFromTopLeft = 2;
+constexpr int64_t kCausalFromBottomRight = 3;
+constexpr int64_t kBand = 4;
+
+constexpr int64_t kCompressedMaskSize = 2048;
+constexpr int64_t kStatisticCopies = 8;
+
+std::vector<AttentionProblem::Span> spans_of(const Arguments& arguments, const char* name,
+                                             int64_t total) {
+  arguments.require(!arguments[name].isNone(), "the TND layout needs ", name);
+  std::vector<AttentionProblem::Span> spans;
+  int64_t start = 0;
+  for (const int64_t end : arguments[name].toIntVector()) {
+    arguments.require(end >= start, name, " must hold running totals, which never fall");
+    spans.push_back({start, end - start});
+    start = end;
+  }
+  arguments.require(start == total, name, " must end at the ", total, " tokens given, but ends at ",
+                    start);
+  return spans;
+}
+
+}  // namespace
+
+AttentionProblem::AttentionProblem(const Arguments& arguments)
+    : query(arguments.floats("query")),
+      key(arguments.floats("key")),
+      value(arguments.floats("value")),
+      pse(arguments.tensor("pse")),
+      heads(arguments["head_num"].toInt()),
+      scale(arguments["scale"].toDouble()),
+      keep_prob(arguments["keep_prob"].toDouble()),
+      arguments_(arguments),
+      layout_(chip::upper(arguments["input_layout"].toStringRef())),
+      mask_(arguments.tensor("atten_mask")),
+      sparse_mode_(arguments["sparse_mode"].toInt()) {
+  arguments.require_unset({"padding_mask", "prefix", "sink", "dropout_mask"});
+  arguments.require_simulated(arguments["softmax_layout"].toStringRef().empty(), "softmax_layout");
+  arguments.require(sparse_mode_ >= 0 && sparse_mode_ <= 8, "sparse_mode must be 0 to 8, but got ",
+                    sparse_mode_);
+  arguments.require_simulated(sparse_mode_ <= kBand, c10::str("sparse_mode=", sparse_mode_));
+  arguments.require(keep_prob > 0 && keep_prob <= 1, "keep_prob must be in (0, 1], but got ",
+                    keep_prob);
+  arguments.require(key.dtype() == query.dtype() && value.dtype() == query.dtype() &&
+                        (!pse.defined() || pse.dtype() == query.dtype()),
+                    "query, key, value and pse must have one dtype");
+  check_shapes();
+  list_sequences();
+  if (mask_.defined()) {
+    check_mask();
+  }
+}
+
+void AttentionProblem::check_shapes() {
+  const bool merged_heads = layout_ == "BSH" || layout_ == "SBH";
+  arguments_.require(merged_heads || layout_ == "BSND" || layout_ == "BNSD" || layout_ == "TND",
+                     "input_layout must be BSH, SBH, BSND, BNSD or TND, but got '", layout_, "'");
+  const auto dims = static_cast<int64_t>(layout_.size());
+  arguments_.require(query.dim() == dims && key.dim() == dims && value.dim() == dims, "the ",
+                     layout_, " layout needs ", dims, "-D query, key and value");
+  arguments_.require(
+      heads > 0 && query.size(-1) > 0 && (!merged_heads || query.size(-1) % heads == 0),
+      "head_num=", heads, " does not fit a query of shape ", query.sizes());
+  const Tensor q = by_head(query, heads);
+  key_heads = merged_heads ? key.size(-1) / q.size(3) : by_head(key, 0).size(1);
+  arguments_.require(
+      q.size(1) == heads && key_heads > 0 && heads % key_heads == 0 &&
+          (!merged_heads || (key.size(-1) % key_heads == 0 && value.size(-1) % key_heads == 0)),
+      "head_num=", heads, " must be the query's head count and a multiple of the key's");
+  const Tensor k = by_head(key, key_heads);
+  const Tensor v = by_head(value, key_heads);
+  arguments_.require(k.size(0) == q.size(0) && k.size(3) == q.size(3) &&
+                         v.sizes().slice(0, 3) == k.sizes().slice(0, 3),
+                     "the shapes of query ", query.sizes(), ", key ", key.sizes(), " and value ",
+                     value.sizes(), " do not agree in the ", layout_, " layout");
+  arguments_.limit(v.size(3) <= q.size(3), "the value's head size must not exceed the query's.");
+  arguments_.limit(q.size(3) <= 768, "the head size must be at most 768.");
+  arguments_.limit(heads <= 256, "head_num must be at most 256.");
+  if (pse.defined()) {
+    arguments_.require_simulated(layout_ != "TND", "pse in the TND layout");
+    arguments_.require(pse.dim() == 4 && at::is_expandable_to(
+                                             pse.sizes(), {q.size(0), heads, q.size(2), k.size(2)}),
+                       "pse must broadcast to [B, N, Sq, Skv], but has shape ", pse.sizes());
+  }
+}
+
+void AttentionProblem::list_sequences() {
+  const Tensor q = by_head(query, heads);
+  const int64_t keys = by_head(key, key_heads).size(2);
+  if (layout_ != "TND") {
+    arguments_.require_unset({"actual_seq_qlen", "actual_seq_kvlen"});
+    for (int64_t batch = 0; batch < q.size(0); ++batch) {
+      sequences.push_back({batch, {0, q.size(2)}, {0, keys}});
+    }
+  } else {
+    const auto query_spans = spans_of(arguments_, "actual_seq_qlen", q.size(2));
+    const auto key_spans = spans_of(arguments_, "actual_seq_kvlen", keys);
+    arguments_.require(query_spans.size() == key_spans.size(),
+                       "actual_seq_qlen and actual_seq_kvlen must have one length");
+    for (size_t i = 0; i < query_spans.size(); ++i) {
+      sequences.push_back({0, query_spans[i], key_spans[i]});
+    }
+  }
+  std::erase_if(sequences, [](const Sequence& each) {
+    return each.queries.length == 0 || each.keys.length == 0;
+  });
+}
+
+void AttentionProblem::check_mask() const {
+  arguments_.require(mask_.scalar_type() == at::kBool || mask_.scalar_type() == at::kByte,
+                     "atten_mask must be bool or uint8, but got ", mask_.dtype());
+  if (sparse_mode_ >= kCausalFromTopLeft) {
+    arguments_.require(mask_.sizes() == at::IntArrayRef{kCompressedMaskSize, kCompressedMaskSize},
+                       "sparse_mode=", sparse_mode_,
+                       " takes the 2048 x 2048 upper triangle as atten_mask, but got shape ",
+                       mask_.sizes());
+    return;
+  }
+  int64_t queries = 0;
+  int64_t keys = 0;
+  for (const Sequence& sequence : sequences) {
+    queries = std::max(queries, sequence.queries.length);
+    keys = std::max(keys, sequence.keys.length);
+  }
+  const int64_t batches = by_head(query, heads).size(0);
+  const auto is = [&](at::IntArrayRef shape) { return mask_.sizes() == shape; };
+  arguments_.require(
+      sequences.empty() || is({queries, keys}) ||
+          (layout_ != "TND" && (is({1, 1, queries, keys}) || is({batches, 1, queries, keys}) ||
+                                is({batches, heads, queries, keys}))),
+      "atten_mask must be [Sq, Skv] or, outside TND, [1, 1, Sq, Skv], [B, 1, Sq, Skv] or "
+      "[B, N, Sq, Skv], with Sq=",
+      queries, " and Skv=", keys, ", but got ", mask_.sizes());
+}
+
+Tensor AttentionProblem::by_head(const Tensor& tensor, int64_t head_count) const {
+  if (layout_ == "BNSD") {
+    return tensor;
+  }
+  if (layout_ == "BSND" || layout_ == "TND") {
+    return (layout_ == "TND" ? tensor.unsqueeze(0) : tensor).transpose(1, 2);
+  }
+  const Tensor split = tensor.unflatten(-1, {head_count, tensor.size(-1) / head_count});
+  return layout_ == "BSH" ? split.transpose(1, 2) : split.permute({1, 2, 0, 3});
+}
+
+Tensor AttentionProblem::new_output() const {
+  auto shape = query.sizes().vec();
+  shape.back() = shape.back() / by_head(query, heads).size(3) * by_head(value, key_heads).size(3);
+  return query.new_zeros(shape);
+}
+
+Tensor AttentionProblem::new_statistic() const {
+  auto shape = (layout_ == "TND" ? query : by_head(query, heads)).sizes().vec();
+  shape.back() = kStatisticCopies;
+  return query.new_zeros(shape, at::kFloat);
+}
+
+Tensor AttentionProblem::statistic_by_head(const Tensor& statistic) const {
+  return layout_ == "TND" ? by_head(statistic, heads) : statistic;
+}
+
+Tensor AttentionProblem::hidden(const Sequence& sequence) const {
+  if (!mask_.defined()) {
+    return {};  // The chip then ignores sparse_mode.
+  }
+  const int64_t queries = sequence.queries.length;
+  const int64_t keys = sequence.keys.length;
+  Tensor hidden = mask_.new_zeros({}, at::kBool);
+  if (sparse_mode_ <= kWholeMask) {
+    const Tensor own = mask_.dim() == 4 ? mask_[mask_.size(0) == 1 ? 0 : sequence.batch] : mask_;
+    hidden = own.narrow(-2, 0, queries).narrow(-1, 0, keys).to(at::kBool);
+  }
+  if (sparse_mode_ != kWholeMask) {
+    const bool causal =
+        sparse_mode_ == kCausalFromTopLeft || sparse_mode_ == kCausalFromBottomRight;
+    const int64_t shift = sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0;
+    const auto reach = [&](const char* name) {
+      return std::clamp(arguments_[name].toInt(), -queries - keys, queries + keys);
+    };
+    const Tensor seen = mask_.new_ones({queries, keys}, at::kBool)
+                            .tril_(shift + (causal ? 0 : reach("next_tockens")))
+                            .triu_(causal ? -queries : shift - reach("pre_tockens"));
+    hidden = sparse_mode_ == kMaskAndWindow ? hidden.logical_or(seen.logical_not_())
+                                            : seen.logical_not_();
+  }
+  arguments_.limit(layout_ != "TND" || hidden.is_meta() || !hidden.all(-1).any().item<bool>(),
+                   "the TND layout does not support a fully masked row.");
+  return hidden;
+}
+
+}  // namespace npu_sim::fused

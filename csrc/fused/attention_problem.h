@@ -1,0 +1,56 @@
+// The arguments of npu_fusion_attention, checked and reduced to one form: a list of sequences, each
+// with [heads, length, size] views.
+#pragma once
+
+#include "fused/definition.h"
+
+namespace npu_sim::fused {
+
+class AttentionProblem {
+ public:
+  struct Span {
+    int64_t start;
+    int64_t length;
+  };
+
+  struct Sequence {
+    int64_t batch;
+    Span queries;
+    Span keys;
+  };
+
+  explicit AttentionProblem(const Arguments& arguments);
+
+  // A tensor in the call's layout as [batch, heads, length, size]. TND is one long batch entry.
+  [[nodiscard]] Tensor by_head(const Tensor& tensor, int64_t head_count) const;
+
+  // New tensors in the layout of the output and of the softmax statistics.
+  [[nodiscard]] Tensor new_output() const;
+  [[nodiscard]] Tensor new_statistic() const;
+  [[nodiscard]] Tensor statistic_by_head(const Tensor& statistic) const;
+
+  // True where a query may not see a key. Undefined if it sees all.
+  [[nodiscard]] Tensor hidden(const Sequence& sequence) const;
+
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Tensor pse;
+  int64_t heads;
+  int64_t key_heads = 0;
+  double scale;
+  double keep_prob;
+  std::vector<Sequence> sequences;
+
+ private:
+  void check_shapes();
+  void list_sequences();
+  void check_mask() const;
+
+  const Arguments& arguments_;
+  std::string layout_;
+  Tensor mask_;
+  int64_t sparse_mode_;
+};
+
+}  // namespace npu_sim::fused

@@ -1,0 +1,25 @@
+// Element-wise kernels over host tensors of any strides.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/loop_nest.h"
+
+namespace npu_sim::kernels {
+
+// With `watch`, returns whether every result is finite.
+bool select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool watch);
+
+// The input is fp16, bf16, fp32 or fp64.
+void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted);
+at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted);
+
+// The largest magnitude in a float tensor, or infinity if it holds Inf or NaN.
+double peak_magnitude(const at::Tensor& tensor);
+
+void saturate(const at::Tensor& tensor);
+
+// Multiplies in place. Returns whether every element was finite before.
+bool unscale(const at::Tensor& tensor, float factor);
+
+}  // namespace npu_sim::kernels

@@ -1,0 +1,300 @@
+// The SIMD loops reduce one axis. Everything else (several axes, a long axis shared between
+// threads, an axis too long for a loop's buffer) is two stages through a small scratch tensor.
+#include "kernels/reduce.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+
+#include "kernels/dispatch.h"
+
+namespace npu_sim::kernels {
+namespace {
+
+using simd::Axis;
+using simd::Fold;
+using Axes = c10::SmallVector<Axis, 6>;
+
+constexpr Axis kSingle{.size = 1, .in_stride = 0, .out_stride = 0};
+constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
+
+struct Problem {
+  simd::Type type;
+  Fold fold;
+  simd::Extreme extreme;
+  int64_t bytes;
+  const char* input;
+  char* first;
+  char* second;
+  Axes kept;
+  Axes reduced;  // Fastest-counting first.
+
+  [[nodiscard]] int64_t second_bytes() const {
+    return fold == Fold::kIndexed ? 8 : (fold == Fold::kBoth ? bytes : 0);
+  }
+
+  void offset_by(int64_t in, int64_t out) {
+    input += in * bytes;
+    first += out * bytes;
+    second += out * second_bytes();
+  }
+};
+
+int64_t volume(c10::ArrayRef<Axis> axes) {
+  int64_t count = 1;
+  for (const Axis& axis : axes) {
+    count *= axis.size;
+  }
+  return count;
+}
+
+// Drops axes of one element and joins neighbours that step as one.
+void coalesce(Axes& axes, bool may_reorder) {
+  if (may_reorder) {
+    std::ranges::sort(axes, {}, &Axis::in_stride);
+  }
+  size_t count = 0;
+  for (const Axis axis : axes) {
+    Axis* last = count == 0 ? nullptr : &axes[count - 1];
+    if (last != nullptr && last->size * last->in_stride == axis.in_stride &&
+        last->size * last->out_stride == axis.out_stride) {
+      last->size *= axis.size;
+    } else if (axis.size > 1) {
+      axes[count++] = axis;
+    }
+  }
+  axes.resize(count);
+}
+
+// Calls visit(input offset, output offset) for every position along the axes.
+template <class Visit>
+void for_each_offset(c10::ArrayRef<Axis> axes, const Visit& visit, int64_t in = 0,
+                     int64_t out = 0) {
+  if (axes.empty()) {
+    visit(in, out);
+    return;
+  }
+  const Axis& slowest = axes.back();
+  for (int64_t i = 0; i < slowest.size; ++i) {
+    for_each_offset(axes.slice(0, axes.size() - 1), visit, in + i * slowest.in_stride,
+                    out + i * slowest.out_stride);
+  }
+}
+
+void solve(Problem problem);
+
+// Reduces `near` into scratch and then `far` from there. A `tail` shorter than `near` is what is
+// left of a split axis, and takes the last place along far[0].
+void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t tail = 0) {
+  Problem stage = problem;
+  stage.reduced = {near};
+  stage.kept.append(far);
+  c10::SmallVector<Axis*, 6> in_memory_order;
+  for (Axis& axis : stage.kept) {
+    in_memory_order.push_back(&axis);
+  }
+  std::ranges::sort(in_memory_order, {}, [](const Axis* axis) { return axis->in_stride; });
+  int64_t count = 1;
+  for (Axis* axis : in_memory_order) {
+    axis->out_stride = std::exchange(count, count * axis->size);
+  }
+  const c10::DataPtr scratch =
+      c10::GetCPUAllocator()->allocate(count * (problem.bytes + problem.second_bytes()));
+  stage.second = static_cast<char*>(scratch.get());
+  stage.first = stage.second + count * problem.second_bytes();
+
+  Problem last = problem;
+  last.input = stage.first;
+  last.reduced = far;
+  for (size_t i = 0; i < stage.kept.size(); ++i) {
+    (i < last.kept.size() ? last.kept[i] : last.reduced[i - last.kept.size()]).in_stride =
+        stage.kept[i].out_stride;
+  }
+
+  if (tail != 0) {
+    Problem rest = stage;
+    const Axis chunks = rest.kept.pop_back_val();
+    rest.offset_by((chunks.size - 1) * chunks.in_stride, (chunks.size - 1) * chunks.out_stride);
+    rest.reduced[0].size = tail;
+    solve(rest);
+    stage.kept.back().size -= 1;
+  }
+  solve(stage);
+
+  if (problem.fold == Fold::kBoth) {
+    last.fold = Fold::kValue;
+    last.extreme = simd::Extreme::kMin;
+    solve(last);
+    last.input = stage.second;
+    last.first = problem.second;
+    last.extreme = simd::Extreme::kMax;
+  }
+  solve(last);
+  if (problem.fold == Fold::kIndexed) {
+    const auto* near_indices = reinterpret_cast<const int64_t*>(stage.second);
+    auto* indices = reinterpret_cast<int64_t*>(problem.second);
+    for_each_offset(last.kept, [&](int64_t in, int64_t out) {
+      int64_t winner = indices[out];
+      for (const Axis& axis : last.reduced) {
+        in += winner % axis.size * axis.in_stride;
+        winner /= axis.size;
+      }
+      indices[out] = indices[out] * near.size + near_indices[in];
+    });
+  }
+}
+
+void solve_in_chunks(const Problem& problem, int64_t chunk) {
+  const Axis whole = problem.reduced[0];
+  solve_in_two_stages(problem, {chunk, whole.in_stride, 0},
+                      {{at::divup(whole.size, chunk), chunk * whole.in_stride, 0}},
+                      whole.size % chunk);
+}
+
+// Which kept axis the vectors run along, or nothing for the reduced axis.
+std::optional<size_t> choose_column_axis(const Problem& problem) {
+  const Axis reduced = problem.reduced[0];
+  const auto fills_vectors = [&](const Axis& axis, int64_t contiguous_least) {
+    return axis.size >= (axis.in_stride == 1 ? contiguous_least : kShortAxis);
+  };
+  const int64_t least_lanes = std::max<int64_t>(16 / problem.bytes, 4);
+  const bool rows_fill = fills_vectors(reduced, std::max<int64_t>(least_lanes, 9));
+  size_t longest = 0;
+  for (size_t i = 0; i < problem.kept.size(); ++i) {
+    const Axis& axis = problem.kept[i];
+    if (fills_vectors(axis, least_lanes) && (axis.in_stride != 0 || !rows_fill)) {
+      return rows_fill && reduced.in_stride <= axis.in_stride ? std::nullopt : std::optional(i);
+    }
+    longest = axis.size > problem.kept[longest].size ? i : longest;
+  }
+  const bool rows = rows_fill || problem.kept.empty() || reduced.size >= problem.kept[longest].size;
+  return rows ? std::nullopt : std::optional(longest);
+}
+
+// kept[0] and kept[1] go to the SIMD loop.
+void run_serially(const Problem& problem, bool columns) {
+  const auto loop = columns ? loops().reduce_columns : loops().reduce_rows;
+  for_each_offset(c10::ArrayRef<Axis>(problem.kept).slice(2), [&](int64_t in, int64_t out) {
+    loop({.type = problem.type,
+          .fold = problem.fold,
+          .extreme = problem.extreme,
+          .input = problem.input + in * problem.bytes,
+          .first_output = problem.first + out * problem.bytes,
+          .second_output = problem.second + out * problem.second_bytes(),
+          .reduced = problem.reduced[0],
+          .inner = problem.kept[0],
+          .outer = problem.kept[1]});
+  });
+}
+
+void run_on_threads(const Problem& problem, bool columns, int64_t threads) {
+  // The axis with the longest stride gives each thread its own stretch of memory.
+  const auto& kept = problem.kept;
+  const auto merit = [&](const Axis& axis) {
+    const bool shares_evenly = axis.size % threads == 0 || axis.size >= 8 * threads;
+    return std::pair(shares_evenly, shares_evenly ? axis.in_stride : axis.size);
+  };
+  const size_t shared = std::ranges::max_element(kept, {}, merit) - kept.begin();
+  const Axis reduced = problem.reduced[0];
+  const bool cuts_rows = columns && shared == 0 && kept[0].in_stride < reduced.in_stride;
+  if ((!merit(kept[shared]).first || cuts_rows) && reduced.size >= 64 * threads) {
+    solve_in_chunks(problem, at::divup(reduced.size, threads));
+    return;
+  }
+  at::parallel_for(
+      0, kept[shared].size, kept[shared].size / threads, [&](int64_t begin, int64_t end) {
+        Problem part = problem;
+        part.offset_by(begin * kept[shared].in_stride, begin * kept[shared].out_stride);
+        part.kept[shared].size = end - begin;
+        run_serially(part, columns);
+      });
+}
+
+void solve(Problem problem) {
+  const bool indexed = problem.fold == Fold::kIndexed;
+  coalesce(problem.kept, /*may_reorder=*/true);
+  coalesce(problem.reduced, /*may_reorder=*/!indexed);
+  if (problem.reduced.size() > 1) {
+    // Indices need the fastest-counting axis first. Otherwise a long one keeps the scratch small.
+    Axes far = problem.reduced;
+    auto* near = indexed || far[0].size >= 2 * kShortAxis
+                     ? far.begin()
+                     : std::ranges::max_element(far, {}, &Axis::size);
+    const Axis chosen = *near;
+    far.erase(near);
+    solve_in_two_stages(problem, chosen, far);
+    return;
+  }
+  if (problem.reduced.empty() || problem.reduced[0].in_stride == 0) {
+    problem.reduced = {{.size = 1, .in_stride = 1, .out_stride = 0}};
+  }
+
+  const Axis reduced = problem.reduced[0];
+  const auto column_axis = choose_column_axis(problem);
+  int64_t longest = reduced.size;
+  if (column_axis && indexed) {
+    longest = simd::max_indexed_column(problem.bytes);
+  } else if (!column_axis && reduced.in_stride != 1) {
+    longest = simd::kMaxPackedRowBytes / problem.bytes;
+  }
+  if (reduced.size > longest) {
+    solve_in_chunks(problem, longest);
+    return;
+  }
+
+  const int64_t traffic =
+      volume(problem.kept) * (reduced.size * problem.bytes + problem.second_bytes());
+  if (column_axis) {
+    auto* front = problem.kept.begin();
+    std::rotate(front, front + *column_axis, front + *column_axis + 1);
+  }
+  problem.kept.resize(std::max<size_t>(problem.kept.size(), 2), kSingle);
+  const int64_t threads = traffic < 2 * kGrainBytes
+                              ? 1
+                              : std::min<int64_t>(traffic / kGrainBytes, at::get_num_threads());
+  if (threads > 1) {
+    run_on_threads(problem, column_axis.has_value(), threads);
+  } else {
+    run_serially(problem, column_axis.has_value());
+  }
+}
+
+}  // namespace
+
+void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme extreme, void* first,
+            void* second) {
+  Problem problem{.type = checked_simd_type(input.scalar_type()),
+                  .fold = fold,
+                  .extreme = extreme,
+                  .bytes = input.element_size(),
+                  .input = static_cast<const char*>(input.const_data_ptr()),
+                  .first = static_cast<char*>(first),
+                  .second = static_cast<char*>(second)};
+  const auto sizes = input.sizes();
+  const auto strides = input.strides();
+  int64_t out_stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (dims.all() || dims[dim]) {
+      problem.reduced.push_back({sizes[dim], strides[dim], 0});
+    } else {
+      problem.kept.push_back({sizes[dim], strides[dim], out_stride});
+      out_stride *= sizes[dim];
+    }
+  }
+  solve(std::move(problem));
+}
+
+Range value_range(const at::TensorBase& input) {
+  return AT_DISPATCH_ALL_TYPES_AND3(
+      at::kHalf, at::kBFloat16, at::kBool, input.scalar_type(), "value_range", [&] {
+        scalar_t low{};
+        scalar_t high{};
+        reduce(input, kAllDims, Fold::kBoth, simd::Extreme::kMax, &low, &high);
+        return Range{static_cast<double>(low), static_cast<double>(high)};
+      });
+}
+
+}  // namespace npu_sim::kernels

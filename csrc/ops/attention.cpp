@@ -1,0 +1,13 @@
+// Has scaled_dot_product_attention choose as it does on the CPU, so that it reaches the fused CPU
+// kernel and saturates once, at its output.
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <torch/library.h>
+
+namespace at::native {
+
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &_fused_sdp_choice_cpp)
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("_fused_sdp_choice", _fused_sdp_choice_cpp); }
+
+}  // namespace at::native

@@ -1,0 +1,87 @@
+// isnan, isinf, isfinite, isposinf and isneginf. They test the stored bits, in every mode.
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/imag.h>
+#include <ATen/ops/isneginf_meta.h>
+#include <ATen/ops/isposinf_meta.h>
+#include <ATen/ops/real.h>
+#include <torch/library.h>
+
+#include "bridge/registration.h"
+#include "kernels/dispatch.h"
+#include "kernels/elementwise.h"
+#include "ops/structured.h"
+
+namespace npu_sim::ops {
+namespace {
+
+using at::Tensor;
+using simd::FloatClass;
+
+Tensor classify_complex(const Tensor& self, FloatClass wanted) {
+  Tensor answers = kernels::classify(at::real(self), wanted);
+  const Tensor imaginary = kernels::classify(at::imag(self), wanted);
+  return wanted == FloatClass::kFinite ? answers.bitwise_and_(imaginary)
+                                       : answers.bitwise_or_(imaginary);
+}
+
+template <FloatClass kWanted>
+void classify(const c10::OperatorHandle& op, c10::Stack& stack) {
+  const Tensor& self = stack[0].toTensor();
+  if (kernels::has_float_loops(self.scalar_type())) {
+    stack[0] = kernels::classify(self, kWanted);
+  } else if (self.is_complex()) {
+    stack[0] = classify_complex(self, kWanted);
+  } else if (!self.is_floating_point() && kWanted == FloatClass::kNan) {
+    // The CPU's isnan is a comparison, and so takes its strides from TensorIterator.
+    const Tensor unallocated;
+    at::TensorIterator iterator;
+    iterator.build_borrowing_unary_force_boolean_op(unallocated, self);
+    stack[0] = iterator.output().zero_();
+  } else if (!self.is_floating_point()) {
+    stack[0] = at::empty_like(self, at::kBool).fill_(kWanted == FloatClass::kFinite);
+  } else {
+    bridge::run_cpu_kernel(op, stack);  // fp8
+  }
+}
+
+template <class Meta, FloatClass kWanted>
+void classify_infinity(const c10::OperatorHandle& op, c10::Stack& stack) {
+  const Tensor& self = stack[0].toTensor();
+  const bool has_loops = kernels::has_float_loops(self.scalar_type());
+  if (!has_loops && self.is_floating_point()) {
+    bridge::run_cpu_kernel(op, stack);
+    return;
+  }
+  Outputs outputs(op, stack);
+  if (has_loops && !outputs.given) {
+    stack[0] = kernels::classify(self, kWanted);
+    return;
+  }
+  {
+    Structured<Meta> iterator(outputs);
+    iterator.meta(self);
+    if (has_loops) {
+      kernels::classify(kernels::LoopNest::of(iterator), self.scalar_type(), kWanted);
+    } else {
+      outputs.tensors[0].zero_();
+    }
+  }
+  outputs.return_on(stack);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  using bridge::register_host_kernel;
+  register_host_kernel({"isnan"}, classify<FloatClass::kNan>);
+  register_host_kernel({"isinf"}, classify<FloatClass::kInf>);
+  register_host_kernel({"isfinite"}, classify<FloatClass::kFinite>);
+  register_host_kernel({"isposinf", "isposinf.out"},
+                       classify_infinity<at::meta::structured_isposinf, FloatClass::kPosInf>);
+  register_host_kernel({"isneginf", "isneginf.out"},
+                       classify_infinity<at::meta::structured_isneginf, FloatClass::kNegInf>);
+
+  // A composite has no autograd kernel of its own, and a bool result needs none.
+  m.impl("isfinite", torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace
+}  // namespace npu_sim::ops

@@ -1,0 +1,108 @@
+// Matmul, convolution and attention accumulate 16-bit floats in fp32 and round once. Widening the
+// operands for the fp32 kernel does that, and on most hosts is many times faster than the CPU's
+// own 16-bit kernels.
+#include <ATen/cpu/Utils.h>
+#include <ATen/native/Resize.h>
+
+#include "bridge/arguments.h"
+#include "bridge/registration.h"
+#include "ops/widening.h"
+
+namespace npu_sim::ops {
+namespace {
+
+using at::Tensor;
+
+bool host_multiplies_bf16() {
+  static const bool native = [] {
+    auto capabilities = at::cpu::get_cpu_capabilities();
+    return std::ranges::any_of(std::array{"avx512_bf16", "amx_bf16", "bf16"},
+                               [&](const char* name) {
+                                 return capabilities[name].isBool() && capabilities[name].toBool();
+                               });
+  }();
+  return native;
+}
+
+// Attention keeps these in fp32 whatever its dtype.
+bool is_always_fp32(const c10::Argument& argument) {
+  return argument.name() == "logsumexp" || argument.name() == "attn_mask";
+}
+
+// Mixed dtypes are left for the CPU kernel to report.
+bool can_widen(const c10::OperatorHandle& op, const c10::Stack& stack) {
+  const at::ScalarType dtype = stack[0].toTensor().scalar_type();
+  bool uniform = dtype == at::kHalf || (dtype == at::kBFloat16 && !host_multiplies_bf16());
+  for (size_t i = 1; uniform && i < stack.size(); ++i) {
+    const Tensor tensor = tensor_or_undefined(stack[i]);
+    uniform = !tensor.defined() || tensor.scalar_type() == dtype ||
+              (tensor.scalar_type() == at::kFloat && is_always_fp32(op.schema().arguments()[i]));
+  }
+  return uniform;
+}
+
+void run_widened(const c10::OperatorHandle& op, c10::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const at::ScalarType dtype = stack[0].toTensor().scalar_type();
+  Tensor destination;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (schema.arguments()[i].alias_info() != nullptr) {
+      destination = stack[i].toTensor();
+    }
+    if (schema.arguments()[i].is_out()) {
+      stack[i] = destination.new_empty({0}, at::kFloat);
+    } else if (stack[i].isTensor()) {
+      stack[i] = widened(stack[i].toTensor());
+    }
+  }
+  bridge::run_cpu_kernel(op, stack);
+  if (destination.defined()) {
+    at::native::resize_output(destination, stack[0].toTensor().sizes());
+    stack[0] = destination.copy_(stack[0].toTensor());
+    return;
+  }
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (stack[i].toTensor().defined() && !is_always_fp32(schema.returns()[i])) {
+      stack[i] = stack[i].toTensor().to(dtype);
+    }
+  }
+}
+
+template <bool (*kPays)(const c10::Stack&)>
+void widen_if(const c10::OperatorHandle& op, c10::Stack& stack) {
+  (can_widen(op, stack) && kPays(stack) ? run_widened : bridge::run_cpu_kernel)(op, stack);
+}
+
+bool always(const c10::Stack& /*stack*/) { return true; }
+
+// The CPU's 16-bit dot products already accumulate in fp32, and read the weights just once. That
+// wins for a few rows against weights that are contiguous along the sum, as in decoding.
+template <size_t kLeft>
+bool product_pays(const c10::Stack& stack) {
+  constexpr int64_t kFewRows = 4;
+  constexpr int64_t kTinyProduct = 2048;
+  const Tensor& left = stack[kLeft].toTensor();
+  const Tensor& right = stack[kLeft + 1].toTensor();
+  if (left.dim() < 2 || right.dim() < 2) {
+    return false;
+  }
+  const bool dot_products =
+      left.size(-2) <= kFewRows && left.stride(-1) == 1 && right.stride(-2) == 1;
+  return !dot_products && left.numel() * right.size(-1) > kTinyProduct;
+}
+
+const bool kRegistered = [] {
+  using bridge::register_host_kernel;
+  register_host_kernel({"mm", "mm.out", "bmm", "bmm.out"}, widen_if<product_pays<0>>);
+  register_host_kernel(
+      {"addmm", "addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out"},
+      widen_if<product_pays<1>>);
+  register_host_kernel({"addbmm", "addbmm_", "addbmm.out", "convolution", "_convolution",
+                        "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu",
+                        "_scaled_dot_product_flash_attention_for_cpu_backward"},
+                       widen_if<always>);
+  return true;
+}();
+
+}  // namespace
+}  // namespace npu_sim::ops

@@ -1,0 +1,36 @@
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+namespace npu_sim::ops {
+namespace {
+
+// Each slice costs several hundred bytes of host memory, whatever it holds.
+constexpr int64_t kMaxSlices = int64_t{1} << 24;
+
+std::vector<at::Tensor> unbind(const at::Tensor& self, int64_t dim) {
+  dim = c10::maybe_wrap_dim(dim, self.dim());
+  const int64_t count = self.size(dim);
+  TORCH_CHECK(count <= kMaxSlices, "unbind: dimension ", dim, " has ", count,
+              " slices, more than the limit of ", kMaxSlices,
+              " (2^24), and each would be a tensor object on the host. Use select(dim, i) for "
+              "single slices, or split() for blocks of them.");
+  at::DimVector sizes(self.sizes());
+  at::DimVector strides(self.strides());
+  sizes.erase(sizes.begin() + dim);
+  strides.erase(strides.begin() + dim);
+
+  std::vector<at::Tensor> slices;
+  slices.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    slices.push_back(at::detail::make_tensor<c10::TensorImpl>(
+        c10::TensorImpl::VIEW, c10::Storage(self.storage()), self.key_set(), self.dtype()));
+    slices.back().unsafeGetTensorImpl()->set_sizes_and_strides(
+        sizes, strides, self.storage_offset() + i * self.stride(dim));
+  }
+  return slices;
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("unbind.int", unbind); }
+
+}  // namespace
+}  // namespace npu_sim::ops

@@ -1,0 +1,85 @@
+// torch_npu_sim._C. Loading it registers the device.
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "bridge/registration.h"
+#include "distributed/hccl.h"
+#include "host/alias.h"
+#include "python/trace.h"
+#include "runtime/allocator.h"
+#include "runtime/device.h"
+#include "runtime/generator.h"
+#include "runtime/host_memory.h"
+#include "runtime/overflow_flag.h"
+#include "runtime/rules.h"
+
+namespace npu_sim::python {
+namespace {
+
+namespace py = pybind11;
+using runtime::Rules;
+
+// Turns c10's errors and warnings into Python's.
+template <class Function>
+void def(py::module_& module, const char* name, Function function) {
+  module.def(name, torch::wrap_pybind_function(std::move(function)));
+}
+
+void bind_rules(py::module_& module) {
+  py::class_<Rules>(module, "Rules")
+      .def_readonly("chip", &Rules::chip)
+      .def_readonly("saturate", &Rules::saturate)
+      .def_readonly("strict", &Rules::strict)
+      .def_readonly("capacity", &Rules::capacity);
+  def(module, "rules", [] { return runtime::rules(); });
+  def(module, "is_initialized", [] { return runtime::is_initialized(); });
+  def(module, "card_count", [] { return runtime::card_count(); });
+
+  using Override = std::optional<runtime::ChipOverride>;
+  struct OverrideHandle {
+    Override active;
+  };
+  py::class_<OverrideHandle>(module, "ChipOverride").def("close", [](OverrideHandle& handle) {
+    handle.active.reset();
+  });
+  def(module, "override_chip",
+      [](const std::string& name, std::optional<bool> saturate, std::optional<bool> strict) {
+        auto handle = std::make_unique<OverrideHandle>();
+        handle->active.emplace(name, saturate, strict);
+        return handle;
+      });
+}
+
+void bind_cards(py::module_& module) {
+  def(module, "current_card", [] { return int{runtime::checked_card(-1)}; });
+  def(module, "exchange_card",
+      [](int64_t card) { return int{runtime::exchange_card(runtime::checked_card(card))}; });
+  def(module, "default_generator", [](int card) { return runtime::default_generator(card); });
+  def(module, "overflow_flag",
+      [](int card) { return runtime::overflow_flag(runtime::checked_card(card)); });
+  def(module, "take_overflow_flag",
+      [](int card) { return runtime::clear_overflow_flag(runtime::checked_card(card)); });
+  def(module, "set_memory_fraction",
+      [](double fraction, int card) { runtime::set_memory_fraction(fraction, card); });
+  def(module, "take_high_water_mark", [](int card) { return runtime::take_high_water_mark(card); });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  bridge::register_remaining_ops();
+  bind_rules(module);
+  bind_cards(module);
+  bind_trace(module);
+  def(module, "host_alias",
+      [](const at::Tensor& tensor) { return host::alias(tensor, /*written=*/false); });
+  module.def("make_hccl_backend", distributed::make_hccl_backend);
+
+  // For tests.
+  module.def("cpu_kernel_calls", bridge::cpu_kernel_calls);
+  module.def("cached_host_bytes", runtime::cached_host_bytes);
+  module.def("fail_allocation_after", runtime::fail_allocation_after);
+}
+
+}  // namespace npu_sim::python

@@ -1,0 +1,94 @@
+// Loops over raw pointers. Each is written once and compiled per instruction set; callers get one
+// set as a table of function pointers. Counts and strides are in elements.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace npu_sim::simd {
+
+// Bool is kUInt8.
+enum class Type : uint8_t {
+  kUInt8,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+};
+
+enum class Extreme : uint8_t { kMin, kMax };
+
+// ---- Element-wise ----
+
+enum class Selection : uint8_t { kMinimum, kMaximum, kFmin, kFmax, kClamp };
+enum class FloatClass : uint8_t { kNan, kInf, kFinite, kPosInf, kNegInf };
+
+// A contiguous run, or one value that stands for all of it.
+struct Operand {
+  const void* data;
+  bool repeated;
+};
+
+// ---- Reductions along one axis ----
+
+enum class Fold : uint8_t {
+  kValue,    // outputs: the extreme
+  kIndexed,  // outputs: the extreme, and the int64 index of its first occurrence
+  kBoth,     // outputs: min, max
+};
+
+struct Axis {
+  int64_t size;
+  int64_t in_stride;
+  int64_t out_stride;
+};
+
+struct Reduction {
+  Type type;
+  Fold fold;
+  Extreme extreme;
+  const void* input;
+  void* first_output;
+  void* second_output;
+  Axis reduced;
+  Axis inner;
+  Axis outer;
+};
+
+// reduce_rows packs a strided row into a buffer of this size.
+inline constexpr int64_t kMaxPackedRowBytes = 8192;
+
+// reduce_columns counts rows in lanes as wide as the elements.
+constexpr int64_t max_indexed_column(int64_t element_bytes) {
+  return element_bytes == 1 ? INT8_MAX : INT16_MAX;
+}
+
+struct Kernels {
+  // Takes two operands, or three for kClamp. With `watch`, returns whether every result is finite.
+  bool (*select)(Type, Selection, void* out, const Operand* operands, int64_t count, bool watch);
+  void (*classify)(Type, FloatClass, bool* out, const void* in, int64_t count);
+
+  // Vectorised along the reduced axis, and along the inner axis. Any strides are right in both.
+  void (*reduce_rows)(const Reduction&);
+  void (*reduce_columns)(const Reduction&);
+
+  // out[i * out_stride] = in[i * in_stride]
+  void (*copy)(int64_t element_bytes, void* out, int64_t out_stride, const void* in,
+               int64_t in_stride, int64_t count);
+
+  // The largest magnitude, or infinity if any element is Inf or NaN.
+  double (*peak_magnitude)(Type, const void* data, int64_t count);
+  // Inf becomes the largest finite value and NaN becomes 0. Finite blocks are not written.
+  void (*saturate)(Type, void* data, int64_t count);
+  // Multiplies in place. Returns whether every element was finite before.
+  bool (*unscale)(Type, void* data, int64_t count, float factor);
+};
+
+// `capability` is a name from at::get_cpu_capability(). Others get the baseline.
+const Kernels& kernels_for(std::string_view capability);
+
+}  // namespace npu_sim::simd

@@ -1,0 +1,16 @@
+#include "simd/target/entry_points.h"
+
+namespace npu_sim::simd::NPU_SIM_TARGET {
+
+constinit const Kernels kKernels{
+    .select = select,
+    .classify = classify,
+    .reduce_rows = reduce_rows,
+    .reduce_columns = reduce_columns,
+    .copy = copy,
+    .peak_magnitude = peak_magnitude,
+    .saturate = saturate,
+    .unscale = unscale,
+};
+
+}  // namespace npu_sim::simd::NPU_SIM_TARGET

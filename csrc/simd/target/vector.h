@@ -1,0 +1,128 @@
+// The compiler's vector types at this target's width.
+//
+// Every file in this folder is compiled once per instruction set, inside its own namespace. They
+// call no function template of the standard library: the linker keeps one copy of those, and it
+// could be the AVX-512 one.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "simd/simd.h"
+
+#define NPU_SIM_INLINE [[gnu::always_inline]] inline
+
+namespace npu_sim::simd::NPU_SIM_TARGET {
+
+#ifdef __AVX512BW__
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class Lane, int kLanes>
+struct VectorType {
+  using type [[gnu::vector_size(sizeof(Lane) * kLanes)]] = Lane;
+};
+
+template <class Lane, int kLanes>
+using Vector = typename VectorType<Lane, kLanes>::type;
+
+template <class V>
+using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+
+template <class V>
+inline constexpr int kLanesOf = sizeof(V) / sizeof(LaneOf<V>);
+
+template <class V>
+using UnsignedOf = Vector<std::make_unsigned_t<LaneOf<V>>, kLanesOf<V>>;
+
+template <class Lane>
+inline constexpr int kFullLanes = kVectorBytes / sizeof(Lane);
+
+template <class V>
+NPU_SIM_INLINE V load(const void* from) {
+  V vector;
+  std::memcpy(&vector, from, sizeof(V));
+  return vector;
+}
+
+template <class V>
+NPU_SIM_INLINE void store(void* to, V vector) {
+  std::memcpy(to, &vector, sizeof(V));
+}
+
+template <class To, class From>
+NPU_SIM_INLINE To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+NPU_SIM_INLINE V splat(LaneOf<V> value) {
+  return V{} + value;
+}
+
+template <class T>
+NPU_SIM_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+NPU_SIM_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+NPU_SIM_INLINE V lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return V{kLane...};
+  }(std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+// Lane i of the result is lane `picks[i] % (2 * lanes)` of a followed by b.
+template <class V>
+NPU_SIM_INLINE V pick_lanes(V a, V b, V picks) {
+#ifdef __clang__
+  V result;
+  for (int i = 0; i < kLanesOf<V>; ++i) {
+    result[i] = ((picks[i] & kLanesOf<V>) == 0 ? a : b)[picks[i] & (kLanesOf<V> - 1)];
+  }
+  return result;
+#else
+  return __builtin_shuffle(a, b, picks);
+#endif
+}
+
+template <class V, int kLive = kLanesOf<V>>
+NPU_SIM_INLINE LaneOf<V> largest_lane(V vector) {
+  if constexpr (kLive == 1) {
+    return vector[0];
+  } else if constexpr (sizeof(V) > 16) {
+    using Half = Vector<LaneOf<V>, kLanesOf<V> / 2>;
+    const auto* bytes = reinterpret_cast<const char*>(&vector);
+    return largest_lane(larger(load<Half>(bytes), load<Half>(bytes + sizeof(Half))));
+  } else {
+    const V partners = lane_numbers<V>() ^ (kLive / 2);
+    return largest_lane<V, kLive / 2>(larger(vector, pick_lanes(vector, vector, partners)));
+  }
+}
+
+// Calls body.operator()<V>() with the widest vector of which `count` elements fill at least one.
+// Loops then finish with a vector that overlaps the one before it, and need no scalar tail.
+template <class Lane, int kLanes = kFullLanes<Lane>, class Body>
+NPU_SIM_INLINE auto with_fitting_vector(int64_t count, const Body& body) {
+  if constexpr (kLanes * sizeof(Lane) < 16) {
+    return body.template operator()<Vector<Lane, 1>>();
+  } else {
+    if (count >= kLanes) {
+      return body.template operator()<Vector<Lane, kLanes>>();
+    }
+    return with_fitting_vector<Lane, kLanes / 2>(count, body);
+  }
+}
+
+}  // namespace npu_sim::simd::NPU_SIM_TARGET

@@ -1,0 +1,34 @@
+BUILT_FOR_TORCH: str
+MAX_CARDS: int
+
+class Family:
+    name: str
+    has_saturation_mode: bool
+    has_inf_nan_mode: bool
+    has_dtype_lists: bool
+    saturates_fp32: bool
+    bf16: bool
+    fp8: bool
+    jit_compile_default: bool
+
+class Chip:
+    name: str
+    soc_version: int
+    family: Family
+    cube_cores: int | None
+    vector_cores: int | None
+    l2_mib: int | None
+    memory: int
+    memory_is_assumed: bool
+
+class OpDtypes:
+    aten_op: str
+    aclnn_op: str
+    a2_a3: list[str]
+    a950: list[str]
+
+def all_chips() -> list[Chip]: ...
+def all_op_dtypes() -> list[OpDtypes]: ...
+def find_chip(typed: str | bytes, setting: str, /) -> Chip: ...
+def parse_card_count(typed: str | bytes, setting: str, /) -> int: ...
+def parse_memory(typed: str | bytes, setting: str, /) -> int: ...

@@ -1,0 +1,109 @@
+"""The `npu-sim` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from npu_sim_tools import _native, activation, chips
+
+
+def _add_program_arguments(parser: argparse.ArgumentParser, soc_help: str) -> None:
+    parser.add_argument("--soc", action="append", default=[], metavar="CHIP", help=soc_help)
+    parser.add_argument("--devices", default="", metavar="N", help="number of cards, 1 to 64")
+    parser.add_argument("--memory", default="", metavar="SIZE", help="per card, such as 2GiB")
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    parser.set_defaults(parser=parser)
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="npu-sim", description="Run PyTorch programs on a simulated Huawei Ascend NPU."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("chips", help="list the chips and what they can do")
+
+    usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
+    run = commands.add_parser(
+        "run", help="run a program written for torch_npu", usage=usage, allow_abbrev=False
+    )
+    _add_program_arguments(run, "the chip (default: NPU_SIM_SOC, or Ascend950)")
+
+    check = commands.add_parser(
+        "check",
+        help="report what will break on each chip",
+        usage=usage,
+        allow_abbrev=False,
+        epilog="Exits with 0 when clean, 1 with findings, and 2 if the program failed.",
+    )
+    check.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    check.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
+    _add_program_arguments(check, "a chip; repeat the option or use commas for several")
+    return parser
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    script = options.script[options.script[:1] == ["--"] :]
+    if options.module:
+        return [sys.executable, "-m", *options.module, *options.script]
+    if not script:
+        raise ValueError("name a script to run, or a module with -m")
+    if not os.path.exists(script[0]):
+        raise ValueError(f"the script {script[0]!r} does not exist")
+    return [sys.executable, "--", *script]
+
+
+def _environment(options: argparse.Namespace) -> dict[str, str]:
+    environment = dict(os.environ)
+    for option, variable, validate in (
+        ("devices", "NPU_SIM_DEVICES", _native.parse_card_count),
+        ("memory", "NPU_SIM_MEMORY", _native.parse_memory),
+    ):
+        if value := getattr(options, option).strip():
+            validate(os.fsencode(value), f"--{option}")
+            environment[variable] = value
+    activation.activate_in(environment)
+    return environment
+
+
+def _chosen_chips(options: argparse.Namespace) -> list[chips.Choice]:
+    return (
+        chips.parse_chips(options.soc, "--soc")
+        or chips.parse_chips([os.environ.get("NPU_SIM_SOC", "")], "NPU_SIM_SOC")
+        or chips.parse_chips(["Ascend950"], "")
+    )
+
+
+def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Replacing this process passes on its streams, signals and exit status."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execve(command[0], command, environment)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _make_parser().parse_args(arguments)
+    if options.command == "chips":
+        print(chips.capability_table())
+        return 0
+    try:
+        command, environment = _command(options), _environment(options)
+        chosen = _chosen_chips(options)
+        if options.command == "run":
+            if len(chosen) > 1:
+                raise ValueError("run takes one chip; check takes several")
+            _become(command, {**environment, "NPU_SIM_SOC": chosen[0].typed})
+        for file in filter(None, (options.json, options.html)):
+            if file.is_dir() or not os.access(file.parent, os.W_OK):
+                raise ValueError(f"cannot write the report to {str(file)!r}")
+    except ValueError as error:
+        options.parser.error(str(error))
+
+    from npu_sim_tools.check import check  # `run` need not wait for the report libraries.
+
+    return check(command, environment, chosen, options.json, options.html)

@@ -1,0 +1,95 @@
+"""`torch.npu`, which is also `torch_npu.npu`. docs/drop_in.md lists what it provides."""
+
+import sys
+from typing import NoReturn
+
+from torch_npu_sim.npu import amp, memory, random, streams, utils
+from torch_npu_sim.npu.amp import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
+from torch_npu_sim.npu.devices import (
+    _lazy_init,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    get_soc_version,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torch_npu_sim.npu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from torch_npu_sim.npu.options import config, is_jit_compile_false, set_compile_mode
+from torch_npu_sim.npu.random import (
+    _is_in_bad_fork,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_npu_sim.npu.streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+from torch_npu_sim.npu.tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
+from torch_npu_sim.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
+
+
+def _expose_as(name: str) -> None:
+    """Let `import name.amp` and the like find these very modules."""
+    sys.modules[name] = sys.modules[__name__]
+    for module in (amp, memory, random, streams, utils):
+        sys.modules[module.__name__.replace(__name__, name)] = module
+
+
+def _not_simulated(owner: str, name: str) -> NoReturn:
+    raise AttributeError(f"{owner}.{name} is not simulated by torch_npu_sim")
+
+
+def __getattr__(name: str) -> object:
+    if name == "default_generators":
+        return tuple(random._generator(card) for card in range(device_count()))
+    _not_simulated("torch.npu", name)

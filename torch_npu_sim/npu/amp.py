@@ -1,0 +1,136 @@
+"""Autocast and loss scaling, with torch_npu's arguments and behaviour."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_npu_sim import _C
+from torch_npu_sim.npu.devices import is_bf16_supported
+
+custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="npu")
+custom_bwd = functools.partial(torch.amp.custom_bwd, device_type="npu")
+is_autocast_enabled = functools.partial(torch.is_autocast_enabled, "npu")
+set_autocast_enabled = functools.partial(torch.set_autocast_enabled, "npu")
+get_autocast_dtype = functools.partial(torch.get_autocast_dtype, "npu")
+set_autocast_dtype = functools.partial(torch.set_autocast_dtype, "npu")
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.float32] + [torch.bfloat16] * is_bf16_supported()
+
+
+class autocast(torch.autocast):
+    def __init__(
+        self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
+    ) -> None:
+        super().__init__("npu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
+
+
+class GradScaler(torch.amp.GradScaler):
+    """A loss scaler that also works in saturation mode, where gradients never look infinite.
+
+    An overflow that one optimizer finds holds for all until `update()`, and in saturation mode for
+    all ranks. With `dynamic=False` the scale is fixed and no step is checked or skipped.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        if enabled and growth_factor <= 1:
+            raise ValueError("The growth factor must be > 1.0.")
+        if enabled and backoff_factor >= 1:
+            raise ValueError("The backoff factor must be < 1.0.")
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+        self._distributed: bool | None = None
+        self._cards: set[int] = set()
+        self._has_scaled = False
+        self._overflowed = False
+
+    def _uses_flag(self) -> bool:
+        return self._dynamic and _C.rules().saturate
+
+    def _take_flags(self) -> bool:
+        return any([_C.take_overflow_flag(card) for card in self._cards])  # noqa: C419 (clears all)
+
+    def scale(self, outputs: Any) -> Any:
+        if not self._enabled:
+            return outputs
+        if not isinstance(outputs, torch.Tensor):
+            if not isinstance(outputs, Iterable):
+                raise ValueError("outputs must be a Tensor or an iterable of Tensors")
+            scaled = map(self.scale, outputs)
+            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+        if outputs.device.type != "npu":
+            raise ValueError(f"outputs must be NPU tensors, but got one on {outputs.device}")
+        if self._distributed is None:
+            self._distributed = dist.is_available() and dist.is_initialized()
+        self._cards.add(outputs.device.index)
+        if not self._has_scaled and self._uses_flag():
+            self._take_flags()  # A smaller scale cannot cure an overflow in the forward pass.
+        self._has_scaled = True
+        return super().scale(outputs)
+
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, torch.Tensor]:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        grads = [p.grad for p in parameters if p.grad is not None]
+        if not allow_fp16 and any(grad.dtype == torch.float16 for grad in grads):
+            raise TypeError("Attempting to unscale FP16 gradients.")
+        if not self._dynamic:
+            if grads:
+                with torch.no_grad():
+                    torch._foreach_mul_(grads, inv_scale.item())
+            return {found_inf.device: found_inf}
+
+        if self._uses_flag():
+            self._cards.update(grad.device.index for grad in grads)
+            found_inf.fill_(self._take_flags())
+            if self._distributed:
+                dist.all_reduce(found_inf)
+            self._overflowed |= bool(found_inf)
+        if not (self._overflowed and self._uses_flag()):
+            found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+            self._overflowed |= any(found.values())
+        for state in self._per_optimizer_states.values():
+            for earlier in state["found_inf_per_device"].values():
+                earlier.fill_(self._overflowed)
+        return {found_inf.device: found_inf.fill_(self._overflowed)}
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        result = super().step(optimizer, *args, **kwargs)
+        if self._overflowed:
+            print("Gradient overflow. Skipping step")
+        return result
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        if not self._enabled:
+            return
+        before = self.get_scale()
+        super().update(float(before) if new_scale is None and not self._dynamic else new_scale)
+        if new_scale is None and (after := self.get_scale()) != before:
+            change = "reducing" if after < before else "increasing"
+            print(f"Loss scaler {change} loss scale to {after}")
+        self._has_scaled = self._overflowed = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._enabled and state_dict:
+            self._dynamic = state_dict["dynamic"]
+        super().load_state_dict(state_dict)
