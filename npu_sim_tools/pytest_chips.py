@@ -66,8 +66,10 @@ class SimulatedChips:
         # pytest cannot parametrize the methods of a unittest.TestCase.
         copies: list[pytest.Item] = []
         for choice in self._choices:
-            copy = type(item).from_parent(item.parent, name=item.name)
-            copy._nodeid += f"[{choice.chip.name}]"
+            name = f"{item.name}[{choice.chip.name}]"
+            copy = type(item).from_parent(item.parent, name=name, callobj=item.obj)
+            copy.name = copy.originalname = item.name  # The id keeps the chip.
+            copy.obj = getattr(copy.instance, item.name)
             copy.extra_keyword_matches.add(choice.chip.name)
             copy.stash[_CHOICE] = choice
             copies.append(copy)

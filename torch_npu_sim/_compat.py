@@ -3,12 +3,15 @@
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from torch_npu_sim import _C
 from torch_npu_sim.npu.utils import is_support_inf_nan
 
 _format_values = torch._tensor_str._tensor_str
 _dlpack_device = torch.Tensor.__dlpack_device__
+_new_process_group = c10d._new_process_group_helper
 
 
 def _format_values_on_host(tensor: torch.Tensor, indent: int) -> Any:
@@ -29,23 +32,35 @@ def _dlpack_device_with_npu(tensor: torch.Tensor) -> Any:
     return _dlpack_device(tensor)
 
 
-class NoInductor:
-    """Stands in for each class that Inductor asks a device for."""
+def _new_process_group_with_default(*args: Any, **kwargs: Any) -> Any:
+    # Unless "hccl" is named alone, torch picks a default backend that the group does not have.
+    group, store = _new_process_group(*args, **kwargs)
+    if isinstance(group, dist.ProcessGroup) and "npu:hccl" in c10d._world.pg_backend_config[group]:
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    return group, store
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        self.create()
 
-    @classmethod
-    def create(cls, *args: object, **kwargs: object) -> NoReturn:
+class _RefusesInductor(type):
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        cls()
+
+    def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
             "Inductor's generated code would bypass the simulated chip's rules. "
             'Use torch.compile(..., backend="aot_eager") on the npu device.'
         )
 
 
+class _NoInductor(metaclass=_RefusesInductor):
+    """Stands in for each class that Inductor asks a device for."""
+
+
 def patch_torch() -> None:
     torch.utils.is_support_inf_nan = is_support_inf_nan  # type: ignore[attr-defined]
     torch._tensor_str._tensor_str = _format_values_on_host  # type: ignore[assignment]
     torch.Tensor.__dlpack_device__ = _dlpack_device_with_npu  # type: ignore[method-assign,assignment]
+    c10d._new_process_group_helper = _new_process_group_with_default
     for name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
-        setattr(torch.get_device_module("npu"), name, NoInductor)
+        setattr(torch.get_device_module("npu"), name, _NoInductor)

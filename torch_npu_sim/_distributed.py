@@ -13,5 +13,4 @@ def _create(store: "dist.Store", rank: int, size: int, timeout: timedelta) -> ob
 
 
 def register_hccl() -> None:
-    if dist.is_available():
-        dist.Backend.register_backend("hccl", _create, devices=["npu"])
+    dist.Backend.register_backend("hccl", _create, devices=["npu"])

@@ -71,6 +71,11 @@ void run_nested_cpu_kernel(const c10::OperatorHandle& op, c10::Stack& stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::NestedTensorCPU), &stack);
 }
 
+void keep_registered(c10::RegistrationHandleRAII handle) {
+  static auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
+  handles->push_back(std::move(handle));
+}
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<call_custom_op>());
 }
@@ -86,8 +91,7 @@ c10::OperatorHandle find_op(const std::string& name) {
 }
 
 void register_kernel(const c10::OperatorHandle& op, DispatchKey key, c10::KernelFunction kernel) {
-  static auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
-  handles->push_back(c10::Dispatcher::singleton().registerImpl(
+  keep_registered(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "torch_npu_sim"));
 }
 
@@ -115,9 +119,10 @@ void register_remaining_ops() {
   for (const DispatchKey key :
        {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
         DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
-    static auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
-    handles->push_back(dispatcher.registerFallback(
-        key, c10::KernelFunction::makeFromBoxedFunction<refuse_layout>(), "torch_npu_sim"));
+    const auto refuse = c10::KernelFunction::makeFromBoxedFunction<refuse_layout>();
+    keep_registered(dispatcher.registerFallback(key, refuse, "torch_npu_sim"));
+    register_kernel(find_op("_to_copy"), key,
+                    refuse);  // Its composite would get past the fallback.
   }
 }
 

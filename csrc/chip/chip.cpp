@@ -15,13 +15,13 @@ using enum Modes;
 using enum DtypeLists;
 
 // clang-format off
-//                          name          modes            fp32   bf16   fp8    lists     pad status jit
-constexpr Family kTraining {"910",        kSaturationOnly, true,  false, false, kUnknown, 32, true,  true};
-constexpr Family kInference{"310P",       kSaturationOnly, true,  false, false, kUnknown, 32, true,  true};
-constexpr Family kEdge     {"310B",       kSaturationOnly, true,  true,  false, kUnknown, 32, false, false};
-constexpr Family kA2       {"A2",         kEither,         false, true,  false, kA2A3,    32, false, false};
-constexpr Family kA3       {"A3",         kEither,         false, true,  false, kA2A3,    32, false, false};
-constexpr Family kA5       {"A5",         kInfNanOnly,     false, true,  true,  kA950,    0,  false, false};
+//                          name          modes            fp32   bf16   fp8    lists     pad status jit    rotary
+constexpr Family kTraining {"910",        kSaturationOnly, true,  false, false, kUnknown, 32, true,  true,  false};
+constexpr Family kInference{"310P",       kSaturationOnly, true,  false, false, kUnknown, 32, true,  true,  false};
+constexpr Family kEdge     {"310B",       kSaturationOnly, true,  true,  false, kUnknown, 32, false, false, false};
+constexpr Family kA2       {"A2",         kEither,         false, true,  false, kA2A3,    32, false, false, true};
+constexpr Family kA3       {"A3",         kEither,         false, true,  false, kA2A3,    32, false, false, true};
+constexpr Family kA5       {"A5",         kInfNanOnly,     false, true,  true,  kA950,    0,  false, false, false};
 // clang-format on
 
 constexpr std::string_view kPrefix = "Ascend";

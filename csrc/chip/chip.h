@@ -27,6 +27,7 @@ struct Family {
   uint32_t allocation_padding;  // Bytes that torch_npu adds to a request before rounding it.
   bool float_status_in_place;   // npu_get_float_status fills its argument.
   bool jit_compile_default;
+  bool limits_rotary_sizes;
 };
 
 // An empty optional is a figure that no source gives.

@@ -28,9 +28,20 @@ Tensor rotated(const Arguments& arguments, const Tensor& x) {
 
 void check_limits(const Arguments& arguments, const Tensor& x) {
   arguments.limit(x.dim() == 3 || x.dim() == 4, "the input must have 3 or 4 dimensions.");
-  if (runtime::rules().chip.family->dtype_lists == chip::DtypeLists::kA2A3) {
-    arguments.limit(x.sym_size(-1) < 896, "the last dimension must be below 896.");
+  if (!runtime::rules().chip.family->limits_rotary_sizes) {
+    return;
   }
+  arguments.limit(x.sym_size(-1) < 896, "the last dimension must be below 896.");
+  // The layout is not given, but batch and heads are the dims along which r1 is shared.
+  const Tensor r1 = arguments.tensor("r1");
+  c10::SymInt shared = 1;
+  for (int64_t dim = -2; x.dim() == 4 && r1.dim() == 4 && dim >= -4; --dim) {
+    if (r1.sym_size(dim) == 1) {
+      shared = interleaves(arguments) ? shared * x.sym_size(dim) : shared.max(x.sym_size(dim));
+    }
+  }
+  arguments.limit(shared < 1000,
+                  "batch and heads (interleaved: their product) must be below 1000.");
 }
 
 c10::Stack rotary_mul(const Arguments& arguments) {

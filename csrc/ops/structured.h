@@ -39,8 +39,13 @@ struct Outputs {
     } else {
       TORCH_CHECK(options.dtype() == tensor.dtype(), "Expected out tensor to have dtype ",
                   options.dtype(), ", but got ", tensor.dtype(), " instead");
-      if (at::native::resize_output(tensor, sizes) && !strides.empty()) {
+      if (!at::native::resize_output(tensor, sizes)) {
+        return;
+      }
+      if (!strides.empty()) {
         tensor.as_strided_(sizes, strides);
+      } else if (const auto format = options.memory_format_opt()) {
+        tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
       }
     }
   }

@@ -32,6 +32,7 @@ bool only_moves(std::string_view base) {
       // Reordering
       "flip", "roll", "rot90", "fft_fftshift", "fft_ifftshift", "im2col", "pixel_shuffle",
       "pixel_unshuffle", "channel_shuffle", "native_channel_shuffle", "complex",
+      "conj_physical", "_conj_physical",
       // Sorting
       "sort", "topk", "_unique", "_unique2", "unique_dim", "unique_consecutive",
       "unique_dim_consecutive",

@@ -46,7 +46,11 @@ void bind_rules(py::module_& module) {
   def(module, "override_chip",
       [](const std::string& name, std::optional<bool> saturate, std::optional<bool> strict) {
         auto handle = std::make_unique<OverrideHandle>();
-        handle->active.emplace(name, saturate, strict);
+        try {
+          handle->active.emplace(name, saturate, strict);
+        } catch (const std::invalid_argument& error) {
+          TORCH_CHECK_VALUE(false, error.what());
+        }
         return handle;
       });
 }

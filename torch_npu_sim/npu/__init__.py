@@ -90,6 +90,10 @@ def _not_simulated(owner: str, name: str) -> NoReturn:
 
 
 def __getattr__(name: str) -> object:
+    if (
+        name == "_initialized"
+    ):  # Activation checkpointing saves the generators only if this is true.
+        return is_initialized()
     if name == "default_generators":
         return tuple(random._generator(card) for card in range(device_count()))
     _not_simulated("torch.npu", name)

@@ -16,13 +16,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, priority=priority, **options)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Event) and value.device.type == "npu"
+
+
+class Event(torch.Event, metaclass=_EventType):
+    """Makes a plain torch.Event, since torch's streams and events accept no subclass."""
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
+    ) -> Any:
         if interprocess:
             raise NotImplementedError("Interprocess events are not simulated by torch_npu_sim")
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+        return torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
 
 
 def _with_id(like: torch.Stream, stream_id: int) -> Stream:

@@ -8,15 +8,13 @@ import torch
 class _TensorType(type):
     """Calling one makes a device tensor, as calling the CPU type of that name makes a host one."""
 
-    @property
-    def dtype(cls) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, cls.__name__).dtype
-        return dtype
+    host_type: Any
+    dtype: torch.dtype
 
     def __call__(cls, *args: Any, device: torch.device | str | int = "npu") -> Any:
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             return args[0].to(device, cls.dtype)
-        return getattr(torch, cls.__name__)(*args).to(device)
+        return cls.host_type(*args).to(device)
 
     def __instancecheck__(cls, value: object) -> bool:
         is_tensor = isinstance(value, torch.Tensor)
@@ -24,7 +22,9 @@ class _TensorType(type):
 
 
 def _tensor_type(name: str) -> _TensorType:
-    return _TensorType(name, (), {"__module__": "torch.npu"})
+    host_type = getattr(torch, name)
+    # Tensor.type() reads the full name.
+    return _TensorType(f"torch.npu.{name}", (), {"host_type": host_type, "dtype": host_type.dtype})
 
 
 BFloat16Tensor = _tensor_type("BFloat16Tensor")

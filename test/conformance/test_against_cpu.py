@@ -1,0 +1,99 @@
+"""Every OpInfo entry against the CPU: all its dtypes forward, and float32 backward."""
+
+import csv
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from support import assert_near
+from support.opinfo import DENSE_OPS, entries, invoke, on, samples, tensors_in
+
+pytestmark = pytest.mark.usefixtures("lenient")
+
+with Path(__file__).with_name("known_gaps.tsv").open() as table:
+    KNOWN_GAPS = {(row["entry"], row["check"]) for row in csv.DictReader(table, delimiter="\t")}
+
+UNINITIALISED = {
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def expect_known_gaps(request):
+    warnings.simplefilter("ignore")
+    op = getattr(request.node, "callspec", None) and request.node.callspec.params["op"]
+    if op and (op.full_name, request.node.originalname.removeprefix("test_")) in KNOWN_GAPS:
+        request.applymarker(pytest.mark.xfail(strict=True, reason="see known_gaps.tsv"))
+
+
+def compare(actual, expected, exact_answer=None):
+    """`exact_answer` lets a 16-bit result differ from the CPU's by being no less accurate."""
+    for i, (got, wanted) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == pytest.approx(wanted, nan_ok=True)
+            continue
+        got = got.cpu()
+        try:
+            assert_near(got, wanted, equal_nan=True)
+        except AssertionError:
+            if exact_answer is None or wanted.dtype not in (torch.float16, torch.bfloat16):
+                raise
+            assert got.dtype == wanted.dtype
+            exact = tree_leaves(exact_answer())[i]
+            rounding = torch.finfo(got.dtype).eps * exact.abs().max()
+            assert (got - exact).abs().max() <= 2 * (wanted - exact).abs().max() + rounding
+
+
+def widened(call):
+    return tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, call)
+
+
+@pytest.mark.parametrize("op", entries("forward"))
+def test_forward(op):
+    assert any(next(samples(op, dtype), None) for dtype in op.supported_dtypes("cpu"))
+    for dtype in sorted(op.supported_dtypes("cpu"), key=str):
+        for call in samples(op, dtype):
+            host_call, device_call = on("cpu", op, call), on("npu", op, call)
+            expected, actual = invoke(op, host_call), invoke(op, device_call)
+            if op.name in UNINITIALISED:
+                assert (actual.shape, actual.stride()) == (expected.shape, expected.stride())
+                continue
+            compare(actual, expected, lambda call=call: invoke(op, widened(on("cpu", op, call))))
+            compare(tensors_in(device_call), tensors_in(host_call))
+
+
+def gradients(op, call):
+    inputs = [tensor for tensor in tensors_in(call) if tensor.requires_grad]
+    outputs = [tensor for tensor in tensors_in(invoke(op, call)) if tensor.requires_grad]
+    if not outputs:
+        return []
+    weights = [torch.linspace(0.5, 1.5, out.numel()).view(out.shape) for out in outputs]
+    loss = sum(
+        ((out.abs() if out.is_complex() else out) * weight.to(out.device)).sum()
+        for out, weight in zip(outputs, weights, strict=True)
+    )
+    return torch.autograd.grad(loss, inputs, allow_unused=True)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        entry
+        for entry in entries("backward")
+        if entry.values[0].supports_autograd
+        and torch.float32 in entry.values[0].supported_backward_dtypes("cpu")
+    ],
+)
+def test_backward(op):
+    for call in samples(op, torch.float32, requires_grad=True):
+        compare(gradients(op, on("npu", op, call)), gradients(op, on("cpu", op, call)))
+
+
+def test_at_least_99_5_percent_of_entries_agree():
+    names = {op.full_name for op in DENSE_OPS}
+    gaps = {name for name, _ in KNOWN_GAPS}
+    assert gaps <= names
+    assert 1 - len(gaps) / len(names) >= 0.995

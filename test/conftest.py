@@ -1,0 +1,55 @@
+import os
+
+import hypothesis
+import pytest
+
+# The suite's own settings win over the shell's. Tests of other settings start fresh processes.
+for name in list(os.environ):
+    if name.startswith(("NPU_SIM_", "INF_NAN_MODE_", "ASCEND_")):
+        del os.environ[name]
+os.environ["NPU_SIM_DEVICES"] = "2"
+
+import torch  # noqa: E402
+
+import torch_npu_sim  # noqa: E402
+
+torch.npu.init()
+del os.environ["NPU_SIM_DEVICES"]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def lenient():
+    """The default chip without its refusals, for sweeps over dtypes."""
+    with torch_npu_sim.use_chip("Ascend950", strict=False):
+        yield
+
+
+@pytest.fixture
+def on_910a():
+    with torch_npu_sim.use_chip("Ascend910A"):
+        yield
+
+
+@pytest.fixture(params=["Ascend950", "Ascend910A"])
+def either_mode(request):
+    with torch_npu_sim.use_chip(request.param):
+        yield

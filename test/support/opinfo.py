@@ -1,0 +1,59 @@
+"""PyTorch's OpInfo database, as cases that run on both devices."""
+
+import copy
+import zlib
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+from support import to_device
+
+QUICK_SHARE = 0.15
+
+
+# Jiterator runs only on CUDA, and the others take only sparse tensors.
+DENSE_OPS = [
+    op
+    for op in op_db
+    if op.supported_dtypes("cpu") and not op.name.startswith(("jiterator", "sparse."))
+]
+
+
+def entries(salt, skipped=()):
+    """Every entry as a parameter. Those outside a seeded share are marked slow."""
+    for op in DENSE_OPS:
+        name = op.full_name
+        if name not in skipped:
+            quick = zlib.crc32(f"{salt} {name}".encode()) / 2**32 < QUICK_SHARE
+            yield pytest.param(op, id=name, marks=[] if quick else [pytest.mark.slow])
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def samples(op, dtype, requires_grad=False):
+    """The (args, kwargs) of each dense sample, on the CPU."""
+    for sample in op.sample_inputs("cpu", dtype, requires_grad=requires_grad):
+        call = ([sample.input, *sample.args], dict(sample.kwargs))
+        if all(tensor.layout == torch.strided for tensor in tensors_in(call)):
+            yield call
+
+
+def on(device, op, call):
+    """A private copy of a sample for `device`."""
+    args, kwargs = to_device(call, device)
+    if "device" in kwargs:
+        kwargs["device"] = device
+    # PyTorch wants these on the CPU whatever the device.
+    if op.name == "tensor_split":
+        args[1] = copy.deepcopy(call[0][1])
+    return args, kwargs
+
+
+def invoke(function, call):
+    torch.default_generator.manual_seed(0)
+    torch.npu.manual_seed(0)
+    return function(*call[0], **call[1])
