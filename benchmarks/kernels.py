@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import functools
+import math
 import random
 import re
+import statistics
 import warnings
 from collections.abc import Callable
 
@@ -17,6 +19,7 @@ import torch_npu_sim
 
 LARGE = 50_000
 BEYOND_CACHE_BYTES = 120_000_000
+PROBE_BYTES = 2**28
 
 
 @dataclasses.dataclass
@@ -24,6 +27,7 @@ class Result:
     case: Case
     seconds: dict[str, float]
     traffic: int
+    bandwidth: float
 
     @property
     def over_cpu(self) -> float:
@@ -67,19 +71,22 @@ def measure(case: Case, with_peers: bool, backward: bool = False) -> Result:
             rivals["numpy"] = functools.partial(op.numpy, *arrays, *dim)
             if session := peers.onnx_runtime(case, arrays):
                 rivals["onnx"] = session
+        if traffic >= BEYOND_CACHE_BYTES and not backward:
+            # Measured beside each case, since a shared host's bandwidth drifts.
+            rivals["probe"] = bandwidth_probes()["read" if op.reduces else "copy"]
         seconds = race(rivals)
+        bandwidth = PROBE_BYTES / seconds.pop("probe", math.inf)
         if seconds["npu"] > 1.05 * seconds["cpu"]:  # Too close to call from a few rounds.
             again = race({device: rivals[device] for device in inputs}, rounds=25)
             seconds.update({name: min(seconds[name], time) for name, time in again.items()})
-    return Result(case, seconds, traffic)
+    return Result(case, seconds, traffic, bandwidth)
 
 
-def memory_bandwidth() -> dict[str, float]:
-    """Bytes per second that PyTorch CPU reads, and copies (counting the read and the write)."""
-    source, target = torch.ones(2**26), torch.ones(2**26)
-    seconds = race({"max": source.max, "sum": source.sum, "copy": lambda: target.copy_(source)}, 10)
-    read = source.nbytes / min(seconds["max"], seconds["sum"])
-    return {"read": read, "copy": 2 * source.nbytes / seconds["copy"]}
+@functools.cache
+def bandwidth_probes() -> dict[str, Work]:
+    """PyTorch CPU reading 256 MiB, and copying half as much."""
+    memory = torch.ones(PROBE_BYTES // 4)
+    return {"read": memory.max, "copy": functools.partial(torch.Tensor.copy_, *memory.chunk(2))}
 
 
 def list_worst(
@@ -105,19 +112,18 @@ def summarise(title: str, results: list[Result], worst: int) -> None:
 
 
 def summarise_bandwidth(results: list[Result], worst: int) -> None:
-    beyond = [r for r in results if r.traffic >= BEYOND_CACHE_BYTES and r.case.op != "unbind"]
-    rates = memory_bandwidth()
-    print(
-        f"\n== Memory bandwidth: read {rates['read'] / 1e9:.0f} GB/s, copy {rates['copy'] / 1e9:.0f} GB/s"
-    )
+    beyond = [r for r in results if r.bandwidth and r.case.op != "unbind"]
+    if not beyond:
+        return
 
     def share(result: Result) -> float:
-        rate = rates["read" if OPS[result.case.op].reduces else "copy"]
-        return result.traffic / result.seconds["npu"] / rate
+        return result.traffic / result.seconds["npu"] / result.bandwidth
 
+    print(f"\n== Beyond the cache: {len(beyond)} cases")
     print(
-        f"Cases beyond the cache: {len(beyond)}; below 80%: {sum(share(r) < 0.8 for r in beyond)}"
+        f"Median memory bandwidth: {statistics.median(r.bandwidth for r in beyond) / 1e9:.0f} GB/s"
     )
+    print(f"Median share of it: {statistics.median(map(share, beyond)):.2f}")
     list_worst("Lowest shares", beyond, share, worst)
 
 

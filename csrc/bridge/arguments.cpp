@@ -69,12 +69,6 @@ policy::Inspection inspect(const Plan& plan, Arguments arguments) {
   return inspection;
 }
 
-bool is_written(const Plan& plan, Arguments arguments, size_t position) {
-  const Plan::Argument& argument = plan.arguments[position];
-  return argument.written ||
-         (argument.running_statistic && (!plan.training || arguments[*plan.training].toBool()));
-}
-
 bool computes(const Plan& plan, Arguments arguments) {
   if (plan.traits.moves) {
     return plan.accumulate && arguments[*plan.accumulate].toBool();

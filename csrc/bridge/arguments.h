@@ -29,7 +29,11 @@ c10::DeviceIndex card_of(const Plan& plan, Arguments arguments);
 
 policy::Inspection inspect(const Plan& plan, Arguments arguments);
 
-bool is_written(const Plan& plan, Arguments arguments, size_t position);
+inline bool is_written(const Plan& plan, Arguments arguments, size_t position) {
+  const Plan::Argument& argument = plan.arguments[position];
+  return argument.written ||
+         (argument.running_statistic && (!plan.training || arguments[*plan.training].toBool()));
+}
 
 // False if this call only moves values, or writes nothing.
 bool computes(const Plan& plan, Arguments arguments);

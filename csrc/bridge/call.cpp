@@ -24,19 +24,24 @@ c10::IValue map_tensors(const c10::IValue& list, const Convert& convert) {
 Call::Call(const Plan& plan, Arguments arguments)
     : plan_(plan), card_(card_of(plan, arguments)), stack_(std::move(spare_stack)) {
   const runtime::Rules& rules = runtime::rules();
-  inspect(plan, arguments).enforce(plan.traits, rules);
-  if (policy::Observer* observer = policy::active_observer.load(std::memory_order_relaxed)) {
+  const policy::Inspection inspection = inspect(plan, arguments);
+  inspection.enforce(plan.traits, rules);
+  policy::Observer* observer = policy::active_observer.load(std::memory_order_relaxed);
+  if (observer != nullptr) {
     observer->on_op();
   }
 
   const host::Scope scope(card_);
   for (size_t i = 0; i < arguments.size(); ++i) {
-    stack_.push_back(to_host(plan.arguments[i], arguments[i], is_written(plan, arguments, i)));
+    push_on_host(plan.arguments[i].kind, arguments[i], is_written(plan, arguments, i));
   }
-  if (policy::ResultRule::needed(rules) && computes(plan, stack_)) {
-    run_under_result_rule(rules);
-  } else {
+  if (!policy::ResultRule::needed(rules) || !computes(plan, stack_)) {
     plan.kernel(plan.op, stack_);
+  } else if (plan.traits.selects && observer == nullptr && inspection.has_one_dtype()) {
+    const policy::Delegation delegation(rules);
+    plan.kernel(plan.op, stack_);
+  } else {
+    run_under_result_rule(rules);
   }
   aliases_->write_back();
 }
@@ -46,24 +51,23 @@ Call::~Call() {
   spare_stack = std::move(stack_);
 }
 
-c10::IValue Call::to_host(const Plan::Argument& argument, const c10::IValue& value, bool written) {
+void Call::push_on_host(Plan::Kind kind, const c10::IValue& value, bool written) {
   const auto borrow = [&](const at::Tensor& tensor) {
     return tensor.defined() && tensor.is_privateuseone() ? aliases_->borrow(tensor, written)
                                                          : tensor;
   };
-  switch (argument.kind) {
-    case Plan::Kind::kTensor:
-      return value.isNone() ? value : c10::IValue(borrow(value.toTensor()));
-    case Plan::Kind::kTensors:
-      return value.isNone() ? value : map_tensors(value, borrow);
-    case Plan::Kind::kDevice:
-      return c10::Device(c10::kCPU);
-    case Plan::Kind::kGenerator:
-      return runtime::host_generator(value.isNone() || !value.toGenerator().defined()
-                                         ? runtime::default_generator(card_)
-                                         : value.toGenerator());
-    default:
-      return value;
+  if (value.isTensor()) {
+    stack_.emplace_back(borrow(value.toTensor()));
+  } else if (kind == Plan::Kind::kTensors && !value.isNone()) {
+    stack_.push_back(map_tensors(value, borrow));
+  } else if (kind == Plan::Kind::kDevice) {
+    stack_.emplace_back(c10::Device(c10::kCPU));
+  } else if (kind == Plan::Kind::kGenerator) {
+    const bool given = !value.isNone() && value.toGenerator().defined();
+    stack_.emplace_back(
+        runtime::host_generator(given ? value.toGenerator() : runtime::default_generator(card_)));
+  } else {
+    stack_.push_back(value);
   }
 }
 

@@ -19,7 +19,7 @@ class Call {
   c10::IValue take_result(size_t position);
 
  private:
-  c10::IValue to_host(const Plan::Argument& argument, const c10::IValue& value, bool written);
+  void push_on_host(Plan::Kind kind, const c10::IValue& value, bool written);
   void run_under_result_rule(const runtime::Rules& rules);
 
   const Plan& plan_;

@@ -46,11 +46,20 @@ void keep_alive(c10::StorageImpl& alias, const c10::Storage& device) {
   alias.set_resizable(false);
 }
 
+// Skipping what already matches saves recomputing the contiguity flags.
 void copy_geometry(c10::TensorImpl& to, const c10::TensorImpl& from) {
-  if (to.sizes() != from.sizes() || to.strides() != from.strides()) {
-    to.set_sizes_and_strides(from.sizes(), from.strides());
+  const at::IntArrayRef sizes = from.sizes();
+  const at::IntArrayRef strides = from.strides();
+  bool same = to.sizes().size() == sizes.size();
+  for (size_t dim = 0; same && dim < sizes.size(); ++dim) {
+    same = to.sizes()[dim] == sizes[dim] && to.strides()[dim] == strides[dim];
   }
-  to.set_storage_offset(from.storage_offset());
+  if (!same) {
+    to.set_sizes_and_strides(sizes, strides);
+  }
+  if (to.storage_offset() != from.storage_offset()) {
+    to.set_storage_offset(from.storage_offset());
+  }
 }
 
 void copy_view(c10::TensorImpl& to, const c10::TensorImpl& from) {

@@ -9,8 +9,10 @@
 
 namespace npu_sim::kernels {
 
-// Below this many bytes of traffic per thread, starting the pool costs more than it saves.
-inline constexpr int64_t kGrainBytes = 96 * 1024;
+// Below this many bytes of traffic per thread, starting the pool costs more than it saves. Data
+// that has to be packed first moves about four times slower.
+inline constexpr int64_t kGrainBytes = 384 << 10;
+inline constexpr int64_t kPackedGrainBytes = kGrainBytes / 4;
 
 // The loops for ATen's CPU capability, which ATEN_CPU_CAPABILITY can lower.
 const simd::Kernels& loops();

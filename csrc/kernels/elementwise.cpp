@@ -1,68 +1,55 @@
 #include "kernels/elementwise.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
 
 #include <atomic>
 #include <cstring>
 
 #include "kernels/dispatch.h"
+#include "kernels/tiling.h"
 
 namespace npu_sim::kernels {
 namespace {
 
-// Whether `run` returned true for every run.
-template <class Predicate>
-bool all_runs(const LoopNest& nest, const Predicate& run) {
-  std::atomic<bool> all = true;
-  for_each_run(nest, [&](void* out, const simd::Operand* inputs, int64_t count) {
-    if (!run(out, inputs, count)) {
-      all.store(false, std::memory_order_relaxed);
-    }
-  });
-  return all.load(std::memory_order_relaxed);
+bool is_one_small_run(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && tensor.numel() > 0 && tensor.nbytes() < kGrainBytes;
 }
 
-// Adapts an in-place loop: a packed run arrives in one buffer and leaves in another.
-template <class Update>
-bool update_in_place(const at::Tensor& tensor, const Update& update) {
-  const simd::Type type = checked_simd_type(tensor.scalar_type());
-  const LoopNest nest = LoopNest::over(tensor, /*in_place=*/true);
-  return all_runs(nest, [&](void* out, const simd::Operand* inputs, int64_t count) {
-    if (out != inputs->data) {
-      std::memcpy(out, inputs->data, count * nest.input_bytes);
+// Calls visit(out, in, count) for each contiguous row of a tensor.
+template <class VisitRow>
+void for_each_row(const at::Tensor& tensor, bool in_place, const VisitRow& visit) {
+  const int64_t bytes = tensor.element_size();
+  for_each_block(LoopNest::over(tensor, in_place), [&](const simd::Block& block) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const simd::Operand& input = block.inputs[0];
+      const char* in = static_cast<const char*>(input.data) + row * input.row_stride * bytes;
+      char* out =
+          in_place ? static_cast<char*>(block.out) + row * block.out_row_stride * bytes : nullptr;
+      if (in_place && out != in) {
+        std::memcpy(out, in, block.columns * bytes);  // A packed row comes and goes in two buffers.
+      }
+      visit(out, in, block.columns);
     }
-    return update(type, out, count);
   });
 }
 
 }  // namespace
 
-bool select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool watch) {
+void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool saturate) {
   const simd::Type type = checked_simd_type(dtype);
-  return all_runs(nest,
-                  [&](void* out, const simd::Operand* inputs, int64_t count) {
-                    return loops().select(type, selection, out, inputs, count, watch) || !watch;
-                  }) &&
-         watch;
+  for_each_block(
+      nest, [&](const simd::Block& block) { loops().select(type, selection, block, saturate); });
 }
 
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted) {
   const simd::Type type = checked_simd_type(dtype);
-  for_each_run(nest, [&](void* out, const simd::Operand* input, int64_t count) {
-    auto* answers = static_cast<bool*>(out);
-    loops().classify(type, wanted, answers, input->data, input->repeated ? 1 : count);
-    if (input->repeated) {
-      std::fill_n(answers, count, *answers);
-    }
-  });
+  for_each_block(nest, [&](const simd::Block& block) { loops().classify(type, wanted, block); });
 }
 
 at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted) {
-  if (tensor.is_contiguous()) {
-    at::Tensor answers = at::detail::empty_cpu(tensor.sizes(), at::kBool);
-    classify(LoopNest::flat(answers, {&tensor}), tensor.scalar_type(), wanted);
-    return answers;
+  if (auto answers = obvious_output({&tensor}, at::kBool)) {
+    classify(LoopNest::of(*answers, {&tensor}), tensor.scalar_type(), wanted);
+    return *std::move(answers);
   }
   const at::Tensor unallocated;
   at::TensorIterator iterator;
@@ -73,31 +60,38 @@ at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted) {
 
 double peak_magnitude(const at::Tensor& tensor) {
   const simd::Type type = checked_simd_type(tensor.scalar_type());
-  if (tensor.is_contiguous() && tensor.numel() > 0 && tensor.nbytes() < kGrainBytes) {
+  if (is_one_small_run(tensor)) {
     return loops().peak_magnitude(type, tensor.const_data_ptr(), tensor.numel());
   }
   std::atomic<double> peak = 0;
-  for_each_run(LoopNest::over(tensor, /*in_place=*/false),
-               [&](void* /*out*/, const simd::Operand* input, int64_t count) {
-                 const double found = loops().peak_magnitude(type, input->data, count);
-                 double seen = peak.load(std::memory_order_relaxed);
-                 while (found > seen && !peak.compare_exchange_weak(seen, found)) {
-                 }
-               });
+  for_each_row(tensor, /*in_place=*/false, [&](void* /*out*/, const void* in, int64_t count) {
+    const double found = loops().peak_magnitude(type, in, count);
+    double seen = peak.load(std::memory_order_relaxed);
+    while (found > seen && !peak.compare_exchange_weak(seen, found)) {
+    }
+  });
   return peak;
 }
 
 void saturate(const at::Tensor& tensor) {
-  update_in_place(tensor, [](simd::Type type, void* data, int64_t count) {
+  const simd::Type type = checked_simd_type(tensor.scalar_type());
+  if (is_one_small_run(tensor)) {
+    return loops().saturate(type, tensor.mutable_data_ptr(), tensor.numel());
+  }
+  for_each_row(tensor, /*in_place=*/true, [&](void* data, const void* /*in*/, int64_t count) {
     loops().saturate(type, data, count);
-    return true;
   });
 }
 
 bool unscale(const at::Tensor& tensor, float factor) {
-  return update_in_place(tensor, [&](simd::Type type, void* data, int64_t count) {
-    return loops().unscale(type, data, count, factor);
+  const simd::Type type = checked_simd_type(tensor.scalar_type());
+  std::atomic<bool> finite = true;
+  for_each_row(tensor, /*in_place=*/true, [&](void* data, const void* /*in*/, int64_t count) {
+    if (!loops().unscale(type, data, count, factor)) {
+      finite = false;
+    }
   });
+  return finite;
 }
 
 }  // namespace npu_sim::kernels

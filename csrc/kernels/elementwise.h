@@ -4,11 +4,11 @@
 #include <ATen/core/Tensor.h>
 
 #include "kernels/loop_nest.h"
+#include "simd/simd.h"
 
 namespace npu_sim::kernels {
 
-// With `watch`, returns whether every result is finite.
-bool select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool watch);
+void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool saturate);
 
 // The input is fp16, bf16, fp32 or fp64.
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted);

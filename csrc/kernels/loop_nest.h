@@ -1,19 +1,19 @@
-// Walks strided operands on PyTorch's thread pool, handing contiguous runs to a SIMD loop.
+// The operands of an element-wise loop, as pointers and strides.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
-#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <array>
-
-#include "simd/simd.h"
+#include <optional>
 
 namespace at {
 struct TensorIteratorBase;
 }
 
 namespace npu_sim::kernels {
+
+using Inputs = c10::ArrayRef<const at::TensorBase*>;
 
 struct LoopNest {
   // Slot 0 is the output, and null if there is none. The inputs follow.
@@ -32,8 +32,8 @@ struct LoopNest {
 
   static LoopNest of(const at::TensorIteratorBase& iterator);
 
-  // Operands that are all contiguous, and of one shape.
-  static LoopNest flat(const at::TensorBase& output, c10::ArrayRef<const at::TensorBase*> inputs);
+  // The inputs broadcast to the output, which is dense.
+  static LoopNest of(const at::TensorBase& output, Inputs inputs);
 
   // One tensor in memory order, as the input and, if `in_place`, as the output too.
   static LoopNest over(const at::TensorBase& tensor, bool in_place);
@@ -42,9 +42,11 @@ struct LoopNest {
   void add_constant(const void* value);
 };
 
-// Runs may be called from several threads at once.
-using Run = c10::function_ref<void(void* out, const simd::Operand* inputs, int64_t count)>;
+// Whether every input has the dtype of the first, and broadcasts to its shape.
+bool all_fit_first(Inputs inputs);
 
-void for_each_run(const LoopNest& nest, Run run);
+// The output that TensorIterator would make for such inputs, where that is obvious. Building the
+// iterator is half the time of a tiny op.
+std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtype);
 
 }  // namespace npu_sim::kernels

@@ -31,6 +31,7 @@ struct Problem {
   char* second;
   Axes kept;
   Axes reduced;  // Fastest-counting first.
+  bool writes_scratch = false;
 
   [[nodiscard]] int64_t second_bytes() const {
     return fold == Fold::kIndexed ? 8 : (fold == Fold::kBoth ? bytes : 0);
@@ -78,9 +79,12 @@ void for_each_offset(c10::ArrayRef<Axis> axes, const Visit& visit, int64_t in = 
     return;
   }
   const Axis& slowest = axes.back();
-  for (int64_t i = 0; i < slowest.size; ++i) {
-    for_each_offset(axes.slice(0, axes.size() - 1), visit, in + i * slowest.in_stride,
-                    out + i * slowest.out_stride);
+  for (int64_t i = 0; i < slowest.size; ++i, in += slowest.in_stride, out += slowest.out_stride) {
+    if (axes.size() == 1) {
+      visit(in, out);
+    } else {
+      for_each_offset(axes.slice(0, axes.size() - 1), visit, in, out);
+    }
   }
 }
 
@@ -91,6 +95,7 @@ void solve(Problem problem);
 void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t tail = 0) {
   Problem stage = problem;
   stage.reduced = {near};
+  stage.writes_scratch = true;
   stage.kept.append(far);
   c10::SmallVector<Axis*, 6> in_memory_order;
   for (Axis& axis : stage.kept) {
@@ -138,10 +143,11 @@ void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int
     auto* indices = reinterpret_cast<int64_t*>(problem.second);
     for_each_offset(last.kept, [&](int64_t in, int64_t out) {
       int64_t winner = indices[out];
-      for (const Axis& axis : last.reduced) {
-        in += winner % axis.size * axis.in_stride;
-        winner /= axis.size;
+      for (size_t i = 0; i + 1 < far.size(); ++i) {
+        in += winner % far[i].size * last.reduced[i].in_stride;
+        winner /= far[i].size;
       }
+      in += winner * last.reduced.back().in_stride;
       indices[out] = indices[out] * near.size + near_indices[in];
     });
   }
@@ -154,13 +160,24 @@ void solve_in_chunks(const Problem& problem, int64_t chunk) {
                       whole.size % chunk);
 }
 
+// Whether only the order of the output keeps two short kept axes from being one long one. Scratch
+// in the input's order then pays for the copy out of it.
+bool splits_short_columns(const Problem& problem) {
+  const Axes& kept = problem.kept;
+  return !problem.writes_scratch && kept.size() > 1 && problem.reduced[0].size >= 4 &&
+         kept[0].in_stride == 1 && kept[0].size < kShortAxis && kept[1].in_stride == kept[0].size;
+}
+
 // Which kept axis the vectors run along, or nothing for the reduced axis.
 std::optional<size_t> choose_column_axis(const Problem& problem) {
   const Axis reduced = problem.reduced[0];
   const auto fills_vectors = [&](const Axis& axis, int64_t contiguous_least) {
     return axis.size >= (axis.in_stride == 1 ? contiguous_least : kShortAxis);
   };
-  const int64_t least_lanes = std::max<int64_t>(16 / problem.bytes, 4);
+  // A few long columns are quicker to pack into rows than to reduce with the narrowest vectors.
+  const bool few_long_columns = reduced.size >= 256 && problem.bytes > 1 && reduced.in_stride > 1 &&
+                                reduced.in_stride * problem.bytes < 32;
+  const int64_t least_lanes = std::max<int64_t>((few_long_columns ? 32 : 16) / problem.bytes, 4);
   const bool rows_fill = fills_vectors(reduced, std::max<int64_t>(least_lanes, 9));
   size_t longest = 0;
   for (size_t i = 0; i < problem.kept.size(); ++i) {
@@ -233,6 +250,10 @@ void solve(Problem problem) {
   }
 
   const Axis reduced = problem.reduced[0];
+  if (splits_short_columns(problem)) {
+    solve_in_two_stages(problem, reduced, {kSingle});
+    return;
+  }
   const auto column_axis = choose_column_axis(problem);
   int64_t longest = reduced.size;
   if (column_axis && indexed) {
@@ -252,9 +273,12 @@ void solve(Problem problem) {
     std::rotate(front, front + *column_axis, front + *column_axis + 1);
   }
   problem.kept.resize(std::max<size_t>(problem.kept.size(), 2), kSingle);
-  const int64_t threads = traffic < 2 * kGrainBytes
-                              ? 1
-                              : std::min<int64_t>(traffic / kGrainBytes, at::get_num_threads());
+  // Only long contiguous runs without indices go at the speed of the cache.
+  const Axis& along = column_axis ? problem.kept[0] : reduced;
+  const bool fast = along.in_stride == 1 && along.size * problem.bytes >= (indexed ? 4096 : 512) &&
+                    !(indexed && column_axis);
+  const int64_t grains = traffic / (fast ? kGrainBytes : kPackedGrainBytes);
+  const int64_t threads = grains < 2 ? 1 : std::min<int64_t>(grains, at::get_num_threads());
   if (threads > 1) {
     run_on_threads(problem, column_axis.has_value(), threads);
   } else {

@@ -1,5 +1,6 @@
 // isnan, isinf, isfinite, isposinf and isneginf. They test the stored bits, in every mode.
-#include <ATen/ops/empty_like.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/isneginf_meta.h>
 #include <ATen/ops/isposinf_meta.h>
@@ -24,6 +25,29 @@ Tensor classify_complex(const Tensor& self, FloatClass wanted) {
                                        : answers.bitwise_or_(imaginary);
 }
 
+Tensor classify_integers(const Tensor& self, FloatClass wanted) {
+  Tensor answers;
+  if (wanted != FloatClass::kNan && self.is_non_overlapping_and_dense()) {
+    answers = at::detail::empty_strided_cpu(self.sizes(), self.strides(), at::kBool);
+  } else if (auto obvious = kernels::obvious_output({&self}, at::kBool)) {
+    answers = *std::move(obvious);
+  } else if (wanted == FloatClass::kNan) {
+    // The CPU's isnan is a comparison, and so takes its strides from TensorIterator.
+    const Tensor unallocated;
+    at::TensorIterator iterator;
+    iterator.build_borrowing_unary_force_boolean_op(unallocated, self);
+    answers = iterator.output();
+  } else {
+    answers = at::detail::empty_strided_cpu(
+        self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), at::kBool);
+  }
+  bool* data = answers.mutable_data_ptr<bool>();
+  at::parallel_for(0, answers.numel(), kernels::kGrainBytes, [&](int64_t begin, int64_t end) {
+    std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
+  });
+  return answers;
+}
+
 template <FloatClass kWanted>
 void classify(const c10::OperatorHandle& op, c10::Stack& stack) {
   const Tensor& self = stack[0].toTensor();
@@ -31,14 +55,8 @@ void classify(const c10::OperatorHandle& op, c10::Stack& stack) {
     stack[0] = kernels::classify(self, kWanted);
   } else if (self.is_complex()) {
     stack[0] = classify_complex(self, kWanted);
-  } else if (!self.is_floating_point() && kWanted == FloatClass::kNan) {
-    // The CPU's isnan is a comparison, and so takes its strides from TensorIterator.
-    const Tensor unallocated;
-    at::TensorIterator iterator;
-    iterator.build_borrowing_unary_force_boolean_op(unallocated, self);
-    stack[0] = iterator.output().zero_();
   } else if (!self.is_floating_point()) {
-    stack[0] = at::empty_like(self, at::kBool).fill_(kWanted == FloatClass::kFinite);
+    stack[0] = classify_integers(self, kWanted);
   } else {
     bridge::run_cpu_kernel(op, stack);  // fp8
   }

@@ -25,50 +25,42 @@ using at::Tensor;
 using kernels::LoopNest;
 using simd::Selection;
 
-void select_and_hint(const LoopNest& nest, at::ScalarType dtype, Selection selection,
-                     bool casts_output) {
-  const bool watch = !casts_output && policy::ResultRule::wants_finite_hint();
-  if (kernels::select(nest, dtype, selection, watch)) {
-    policy::ResultRule::hint_results_finite();
-  }
+void run_selection(const LoopNest& nest, at::ScalarType dtype, Selection selection) {
+  kernels::select(nest, dtype, selection, policy::Delegation::saturates(dtype));
 }
 
-// Contiguous operands of one shape and dtype need none of TensorIterator's work, which is half the
-// time of a tiny op. Returns the nest, with the output allocated, if that is the case here.
-std::optional<LoopNest> plain_nest(Outputs& outputs, c10::ArrayRef<const at::TensorBase*> inputs) {
+// Whether the call needs none of TensorIterator's work. If so, its output is ready.
+bool prepare_plainly(Outputs& outputs, kernels::Inputs inputs) {
   const at::TensorBase& self = *inputs[0];
-  const bool plain = std::ranges::all_of(inputs, [&](const at::TensorBase* input) {
-    const bool overlaps_output = outputs.in_place && input != &self && input->is_alias_of(self);
-    return input->is_contiguous() && input->dtype() == self.dtype() &&
-           input->sizes() == self.sizes() && !overlaps_output &&
-           !input->unsafeGetTensorImpl()->is_wrapped_number();
-  });
-  if (!plain || (outputs.given && !outputs.in_place) || !kernels::has_loops(self.scalar_type())) {
-    return std::nullopt;
+  if (!kernels::has_loops(self.scalar_type()) || !kernels::all_fit_first(inputs)) {
+    return false;
   }
   if (!outputs.given) {
-    outputs.tensors[0] = at::detail::empty_cpu(self.sizes(), self.scalar_type());
+    outputs.tensors[0] =
+        kernels::obvious_output(inputs, self.scalar_type()).value_or(at::TensorBase());
   }
-  return LoopNest::flat(outputs.tensors[0], inputs);
+  const auto overlaps = [&](const at::TensorBase* input) { return input->is_alias_of(self); };
+  return outputs.in_place ? self.is_non_overlapping_and_dense() &&
+                                std::ranges::none_of(inputs.slice(1), overlaps)
+                          : !outputs.given && outputs.tensors[0].defined();
 }
 
-// Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype, casts_output)` run
+// Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype)` run
 // it. That returns false for a case that the CPU kernel should report on.
 template <class Meta, class CallMeta, class Compute>
-void run_elementwise(const c10::OperatorHandle& op, c10::Stack& stack,
-                     c10::ArrayRef<const at::TensorBase*> inputs, bool may_be_plain,
-                     const CallMeta& meta, const Compute& compute) {
+void run_elementwise(const c10::OperatorHandle& op, c10::Stack& stack, kernels::Inputs inputs,
+                     bool may_be_plain, const CallMeta& meta, const Compute& compute) {
   Outputs outputs(op, stack);
   bool done = false;
-  if (auto nest = may_be_plain ? plain_nest(outputs, inputs) : std::nullopt) {
-    done = compute(*nest, inputs[0]->scalar_type(), false);
+  if (may_be_plain && prepare_plainly(outputs, inputs)) {
+    LoopNest nest = LoopNest::of(outputs.tensors[0], inputs);
+    done = compute(nest, inputs[0]->scalar_type());
   } else {
     Structured<Meta> iterator(outputs);
     meta(iterator);
     LoopNest strided = LoopNest::of(iterator);
     const at::ScalarType dtype = iterator.dtype(1);
-    done = kernels::has_loops(dtype) &&
-           compute(strided, dtype, outputs.tensors[0].scalar_type() != dtype);
+    done = kernels::has_loops(dtype) && compute(strided, dtype);
     if (done) {
       iterator.cast_outputs();
     }
@@ -86,8 +78,8 @@ void binary(const c10::OperatorHandle& op, c10::Stack& stack) {
   const Tensor& other = stack[1].toTensor();
   run_elementwise<Meta>(
       op, stack, {&self, &other}, true, [&](Meta& iterator) { iterator.meta(self, other); },
-      [](const LoopNest& nest, at::ScalarType dtype, bool casts_output) {
-        select_and_hint(nest, dtype, kSelection, casts_output);
+      [](const LoopNest& nest, at::ScalarType dtype) {
+        run_selection(nest, dtype, kSelection);
         return true;
       });
 }
@@ -113,10 +105,10 @@ void clamp_to_tensors(const c10::OperatorHandle& op, c10::Stack& stack) {
   run_elementwise<Meta>(
       op, stack, inputs, inputs.size() > 1,
       [&](Meta& iterator) { iterator.meta(stack[0].toTensor(), low, high); },
-      [&](const LoopNest& nest, at::ScalarType dtype, bool casts_output) {
+      [&](const LoopNest& nest, at::ScalarType dtype) {
         const bool supported = dtype != at::kBool || selection != Selection::kClamp;
         if (supported) {
-          select_and_hint(nest, dtype, selection, casts_output);
+          run_selection(nest, dtype, selection);
         }
         return supported;
       });
@@ -144,27 +136,25 @@ void clamp_to_numbers(const c10::OperatorHandle& op, c10::Stack& stack, std::opt
   };
   const bool may_be_plain =
       (low || high) && keeps_dtype(low) && keeps_dtype(high) && self.scalar_type() != at::kBool;
-  run_elementwise<Meta>(op, stack, {&self}, may_be_plain, meta,
-                        [&](LoopNest& nest, at::ScalarType dtype, bool casts_output) {
-                          if (dtype == at::kBool) {
-                            return false;
-                          }
-                          if (is_nan(low) || is_nan(high)) {
-                            low = high = NAN;  // The other bound is not even converted.
-                          }
-                          const std::array<int64_t, 2> bits{low ? bits_of(*low, dtype) : 0,
-                                                            high ? bits_of(*high, dtype) : 0};
-                          if (low) {
-                            nest.add_constant(bits.data());
-                          }
-                          if (high) {
-                            nest.add_constant(&bits[1]);
-                          }
-                          select_and_hint(nest, dtype,
-                                          selection_for(low.has_value(), high.has_value()),
-                                          casts_output);
-                          return true;
-                        });
+  run_elementwise<Meta>(
+      op, stack, {&self}, may_be_plain, meta, [&](LoopNest& nest, at::ScalarType dtype) {
+        if (dtype == at::kBool) {
+          return false;
+        }
+        if (is_nan(low) || is_nan(high)) {
+          low = high = NAN;  // The other bound is not even converted.
+        }
+        const std::array<int64_t, 2> bits{low ? bits_of(*low, dtype) : 0,
+                                          high ? bits_of(*high, dtype) : 0};
+        if (low) {
+          nest.add_constant(bits.data());
+        }
+        if (high) {
+          nest.add_constant(&bits[1]);
+        }
+        run_selection(nest, dtype, selection_for(low.has_value(), high.has_value()));
+        return true;
+      });
 }
 
 void clamp_between(const c10::OperatorHandle& op, c10::Stack& stack) {

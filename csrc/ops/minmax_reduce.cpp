@@ -11,8 +11,10 @@
 
 #include "bridge/registration.h"
 #include "kernels/dispatch.h"
+#include "kernels/elementwise.h"
 #include "kernels/reduce.h"
 #include "ops/structured.h"
+#include "policy/result_rule.h"
 
 namespace npu_sim::ops {
 namespace {
@@ -62,6 +64,13 @@ void reduction(const c10::OperatorHandle& op, c10::Stack& stack) {
   }
   Outputs outputs(op, stack);
   kReduce(self, stack, outputs);
+  if (policy::Delegation::saturates(self.scalar_type())) {
+    for (const Tensor& output : outputs.tensors) {
+      if (output.defined() && output.is_floating_point()) {
+        kernels::saturate(output);
+      }
+    }
+  }
   outputs.return_on(stack);
 }
 

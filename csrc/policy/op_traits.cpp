@@ -33,6 +33,8 @@ bool only_moves(std::string_view base) {
       "flip", "roll", "rot90", "fft_fftshift", "fft_ifftshift", "im2col", "pixel_shuffle",
       "pixel_unshuffle", "channel_shuffle", "native_channel_shuffle", "complex",
       "conj_physical", "_conj_physical",
+      // Testing the stored bits
+      "isnan", "isinf", "isfinite", "isposinf", "isneginf",
       // Sorting
       "sort", "topk", "_unique", "_unique2", "unique_dim", "unique_consecutive",
       "unique_dim_consecutive",
@@ -57,6 +59,9 @@ OpTraits::OpTraits(const std::string& overloaded_name, bool is_pointwise)
       base(base_of(name)),
       pointwise(is_pointwise),
       moves(only_moves(base) && name.find("reduce") == std::string::npos),  // As in scatter.reduce.
+      selects(
+          is_among(base, {"minimum", "maximum", "fmin", "fmax", "clamp", "clamp_min", "clamp_max",
+                          "min", "max", "amin", "amax", "aminmax", "argmin", "argmax"})),
       saves_for_backward(is_among(base, {"_ctc_loss", "_scaled_dot_product_flash_attention_for_cpu",
                                          "log_sigmoid_forward"})),
       dtypes(chip::find_op_dtypes(name)) {

@@ -18,6 +18,7 @@ struct OpTraits {
   std::string base;  // Also without overload and in-place underscore: "add" for add_.Tensor.
   bool pointwise;    // Each result element depends on the operands' elements at its position.
   bool moves;        // Results are operands' bits, unless an `accumulate` argument is true.
+  bool selects;      // A native min/max kernel, which can take over from the result rule.
   bool saves_for_backward;  // Results after the first are the CPU kernel's private state.
   const chip::OpDtypes* dtypes;
 

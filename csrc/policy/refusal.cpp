@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
-#include <bit>
 #include <cctype>
 
 #include "policy/dtype_names.h"
@@ -64,8 +63,8 @@ bool is_exempt(const torch::autograd::Node* node) {
 void Inspection::examine(const OpTraits& op, const runtime::Rules& rules) const {
   const DtypeSet lacked = runtime::lacked_dtypes(*rules.chip.family);
   const DtypeSet unlisted = op.unlisted_dtypes(*rules.chip.family);
-  const bool list_applies = std::has_single_bit(values_) && !has_host_scalar_ &&
-                            first_ != nullptr && first_->sym_numel().maybe_as_int() != 0;
+  const bool list_applies =
+      has_one_dtype() && first_ != nullptr && first_->sym_numel().maybe_as_int() != 0;
   const DtypeSet offending = (all_ & lacked) | (list_applies ? values_ & unlisted : 0);
   if ((offending == 0 && dims_ <= kMaxDims) || !refusals_apply()) {
     return;

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <bit>
+
 #include "policy/op_traits.h"
 #include "runtime/dtype_support.h"
 #include "runtime/rules.h"
@@ -31,6 +33,10 @@ class Inspection {
 
   // The per-op lists say nothing of mixing device tensors with host values.
   void add_host_scalar() { has_host_scalar_ = true; }
+
+  [[nodiscard]] bool has_one_dtype() const {
+    return std::has_single_bit(values_) && !has_host_scalar_;
+  }
 
   // Throws, unless a trace is collecting refusals to carry on past them.
   void enforce(const OpTraits& op, const runtime::Rules& rules) const {

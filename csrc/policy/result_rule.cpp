@@ -22,7 +22,12 @@ constexpr double kBFloat16Max = 0x1.FEp127;
 // A mask of the lowest value is still a mask after scores have been added to it.
 constexpr double kMaskShare = 255.0 / 256;
 
-thread_local bool finite_hint = false;
+thread_local const runtime::Rules* delegated_rules = nullptr;
+
+bool saturates(const runtime::Rules& rules, c10::ScalarType dtype) {
+  return rules.saturate && (dtype == at::kHalf || dtype == at::kBFloat16 ||
+                            (dtype == at::kFloat && rules.chip.family->saturates_fp32));
+}
 
 // Values at or below this are an intended mask.
 double mask_ceiling(c10::ScalarType dtype) {
@@ -57,16 +62,16 @@ bool any(const at::Tensor& elements) { return kernels::value_range(elements).hig
 
 }  // namespace
 
+Delegation::Delegation(const runtime::Rules& rules) { delegated_rules = &rules; }
+
+Delegation::~Delegation() { delegated_rules = nullptr; }
+
+bool Delegation::saturates(c10::ScalarType dtype) {
+  return delegated_rules != nullptr && policy::saturates(*delegated_rules, dtype);
+}
+
 ResultRule::ResultRule(const OpTraits& op, const runtime::Rules& rules, c10::DeviceIndex card)
-    : op_(op), rules_(rules), card_(card), observer_(active_observer.load()) {
-  finite_hint = false;
-}
-
-bool ResultRule::wants_finite_hint() {
-  return runtime::rules().saturate && active_observer.load() == nullptr;
-}
-
-void ResultRule::hint_results_finite() { finite_hint = true; }
+    : op_(op), rules_(rules), card_(card), observer_(active_observer.load()) {}
 
 void ResultRule::add_operand(const c10::Scalar& scalar) {
   if (scalar.isFloatingPoint() || scalar.isComplex()) {
@@ -111,13 +116,8 @@ const Range& ResultRule::range_of(Operand& operand) {
                        : operand.range.emplace(kernels::value_range(operand.values));
 }
 
-bool ResultRule::saturates(c10::ScalarType dtype) const {
-  return rules_.saturate && (dtype == at::kHalf || dtype == at::kBFloat16 ||
-                             (dtype == at::kFloat && rules_.chip.family->saturates_fp32));
-}
-
 void ResultRule::apply(const at::Tensor& result, const std::function<at::Tensor()>& written) {
-  if (finite_hint || !result.defined() || result.layout() != at::kStrided) {
+  if (!result.defined() || result.layout() != at::kStrided) {
     return;
   }
   if (result.is_complex() || result.is_nested()) {
@@ -143,7 +143,7 @@ void ResultRule::apply(const at::Tensor& result, const std::function<at::Tensor(
   if (observer_ != nullptr || !runtime::overflow_flag(card_)) {
     judge(result, mask);
   }
-  if (!saturates(result.scalar_type())) {
+  if (!saturates(rules_, result.scalar_type())) {
     return;
   }
   if (mask.defined()) {
@@ -171,7 +171,7 @@ void ResultRule::judge(const at::Tensor& result, const at::Tensor& written) {
     non_finite = except(non_finite, where_class(result, FloatClass::kNegInf).bitwise_and_(masked));
   }
   report_elements(Event::Kind::kOverflow, result, non_finite.bitwise_and(operands_finite));
-  if (saturates(result.scalar_type())) {
+  if (saturates(rules_, result.scalar_type())) {
     report_elements(Event::Kind::kSaturated, result, except(non_finite, operands_finite));
   }
 }
@@ -233,7 +233,7 @@ void ResultRule::report_elements(Event::Kind kind, const at::Tensor& result,
               .dtype = result.scalar_type(),
               .shape = result.sizes().vec(),
               .count = elements.count_nonzero().item<int64_t>(),
-              .saturated = saturates(result.scalar_type())};
+              .saturated = saturates(rules_, result.scalar_type())};
   for (Operand& operand : operands_) {
     Range range = range_of(operand);
     if (!is_finite(range) && operand.values.defined()) {

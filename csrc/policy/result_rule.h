@@ -16,6 +16,19 @@
 
 namespace npu_sim::policy {
 
+// Stands in for the rule while a native min/max kernel runs on operands of one dtype. Its results
+// are operands' values and cannot overflow, so it saturates as it writes and nothing is scanned.
+class Delegation {
+ public:
+  explicit Delegation(const runtime::Rules& rules);
+  ~Delegation();
+  Delegation(const Delegation&) = delete;
+  Delegation& operator=(const Delegation&) = delete;
+
+  // Whether the running kernel must saturate results of this dtype.
+  static bool saturates(c10::ScalarType dtype);
+};
+
 // One op call's operands, noted before it runs, and the judgement of its results after.
 class ResultRule {
  public:
@@ -35,10 +48,6 @@ class ResultRule {
   // called only if the result holds Inf or NaN.
   void apply(const at::Tensor& result, const std::function<at::Tensor()>& written = nullptr);
 
-  // Lets a kernel that has seen every value it wrote spare the rule its scan.
-  static bool wants_finite_hint();
-  static void hint_results_finite();
-
  private:
   struct Operand {
     at::Tensor values;  // Undefined for a number, and for overwritten values that were ordinary.
@@ -52,7 +61,6 @@ class ResultRule {
   at::Tensor where_operands_mask();
   void report_peak(const at::Tensor& result, double peak);
   void report_elements(Event::Kind kind, const at::Tensor& result, const at::Tensor& elements);
-  [[nodiscard]] bool saturates(c10::ScalarType dtype) const;
 
   const OpTraits& op_;
   const runtime::Rules& rules_;

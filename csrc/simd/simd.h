@@ -27,10 +27,25 @@ enum class Extreme : uint8_t { kMin, kMax };
 enum class Selection : uint8_t { kMinimum, kMaximum, kFmin, kFmax, kClamp };
 enum class FloatClass : uint8_t { kNan, kInf, kFinite, kPosInf, kNegInf };
 
-// A contiguous run, or one value that stands for all of it.
+// Rows that are each contiguous, or each one value that stands for the whole row.
 struct Operand {
   const void* data;
+  int64_t row_stride;
   bool repeated;
+};
+
+struct Block {
+  int64_t rows;
+  int64_t columns;
+  void* out;
+  int64_t out_row_stride;
+  bool exceeds_cache;  // The output would be evicted before anyone reads it.
+  Operand inputs[3];
+};
+
+struct Strides {
+  int64_t row;
+  int64_t column;
 };
 
 // ---- Reductions along one axis ----
@@ -68,17 +83,16 @@ constexpr int64_t max_indexed_column(int64_t element_bytes) {
 }
 
 struct Kernels {
-  // Takes two operands, or three for kClamp. With `watch`, returns whether every result is finite.
-  bool (*select)(Type, Selection, void* out, const Operand* operands, int64_t count, bool watch);
-  void (*classify)(Type, FloatClass, bool* out, const void* in, int64_t count);
+  // Takes two inputs, or three for kClamp. `saturate` does what the loop of that name would.
+  void (*select)(Type, Selection, const Block&, bool saturate);
+  void (*classify)(Type, FloatClass, const Block&);
 
   // Vectorised along the reduced axis, and along the inner axis. Any strides are right in both.
   void (*reduce_rows)(const Reduction&);
   void (*reduce_columns)(const Reduction&);
 
-  // out[i * out_stride] = in[i * in_stride]
-  void (*copy)(int64_t element_bytes, void* out, int64_t out_stride, const void* in,
-               int64_t in_stride, int64_t count);
+  void (*copy)(int64_t element_bytes, void* out, Strides out_strides, const void* in,
+               Strides in_strides, int64_t rows, int64_t columns);
 
   // The largest magnitude, or infinity if any element is Inf or NaN.
   double (*peak_magnitude)(Type, const void* data, int64_t count);

@@ -5,25 +5,52 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-template <class Bits>
-void test_range(bool* __restrict out, const Bits* __restrict in, int64_t count, Bits mask,
-                Bits first, Bits last) {
-  const Bits span = last - first;
-  for (int64_t i = 0; i < count; ++i) {
-    out[i] = static_cast<Bits>((in[i] & mask) - first) <= span;
+// Answers `kChunk` elements at a time, or fewer if the rows are shorter.
+template <int kChunk, class Bits>
+void test_range(const Block block, Bits mask, Bits first, Bits last) {
+  if constexpr (kChunk > 1) {
+    if (block.columns < kChunk) {
+      return test_range<kChunk == 4 ? 1 : kChunk / 2>(block, mask, first, last);
+    }
   }
+  using Answers = Vector<int8_t, kChunk>;
+  const Bits span = last - first;
+  const auto test = [=](Bits bits) { return static_cast<Bits>((bits & mask) - first) <= span; };
+  const Operand& input = block.inputs[0];
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const Bits* in = static_cast<const Bits*>(input.data) + row * input.row_stride;
+    bool* out = static_cast<bool*>(block.out) + row * block.out_row_stride;
+    if (input.repeated) {
+      std::memset(out, test(*in), block.columns);
+      continue;
+    }
+    const auto answers = [&](int64_t at) __attribute__((always_inline)) {
+      bool each[kChunk];
+#pragma GCC unroll 1  // As a loop it is vectorised; unrolled, not always.
+      for (int i = 0; i < kChunk; ++i) {
+        each[i] = test(in[at + i]);
+      }
+      return load<Answers>(each);
+    };
+    const bool streams = block.exceeds_cache && to_next_vector<Answers>(out) == kChunk;
+    for (int64_t at = 0; at < block.columns - kChunk; at += kChunk) {
+      store(out + at, answers(at), streams);
+    }
+    store(out + block.columns - kChunk, answers(block.columns - kChunk));
+  }
+  finish_stores(block.exceeds_cache);
 }
 
 }  // namespace
 
-void classify(Type type, FloatClass wanted, bool* out, const void* in, int64_t count) {
+void classify(Type type, FloatClass wanted, const Block& block) {
   with_float_order(type, [&]<class O>(O order) {
     using Bits = std::make_unsigned_t<typename O::Lane>;
     constexpr Bits kAll = ~Bits{0};
     const auto infinity = static_cast<Bits>(order.infinity);
     const Bits negative_infinity = infinity | static_cast<Bits>(O::kSign);
     const auto test = [&](Bits mask, Bits first, Bits last) {
-      test_range(out, static_cast<const Bits*>(in), count, mask, first, last);
+      test_range<kVectorBytes>(block, mask, first, last);
     };
     switch (wanted) {
       case FloatClass::kNan:

@@ -5,9 +5,14 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
+// Byte lanes cannot number the picks, and 16-byte vectors have too few lanes to gain.
+template <class Lane>
+constexpr int64_t kLongestShuffledStride =
+    sizeof(Lane) > 1 && kVectorBytes > 16 ? kFullLanes<Lane> * kVectorBytes / 128 : 0;
+
 // Loads whole vectors and picks every stride-th lane. Returns how many elements it packed.
 template <class Lane>
-int64_t pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t count) {
+NPU_SIM_INLINE int64_t pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t count) {
   constexpr int64_t kLanes = kFullLanes<Lane>;
   using V = Vector<Lane, kLanes>;
   const V picks = lane_numbers<V>() * static_cast<Lane>(stride);
@@ -27,23 +32,15 @@ int64_t pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t cou
 }
 
 template <class Lane>
-void copy_lanes(void* to, int64_t out_stride, const void* from, int64_t in_stride, int64_t count) {
-  auto* out = static_cast<Lane*>(to);
-  const auto* in = static_cast<const Lane*>(from);
-  int64_t done = 0;
+NPU_SIM_INLINE void copy_line(Lane* out, int64_t out_stride, const Lane* in, int64_t in_stride,
+                              int64_t count) {
   if (out_stride == 1 && in_stride == 1) {
-    std::memmove(out, in, count * sizeof(Lane));
+    std::memcpy(out, in, count * sizeof(Lane));
     return;
   }
-  if (out_stride == 1 && in_stride == 0) {
-    const Lane value = *in;
-    for (; done < count; ++done) {
-      out[done] = value;
-    }
-  }
-  // Byte lanes cannot number the picks, and 16-byte vectors have too few lanes to gain.
-  if constexpr (sizeof(Lane) > 1 && kVectorBytes > 16) {
-    if (out_stride == 1 && in_stride > 1 && in_stride <= kFullLanes<Lane> * kVectorBytes / 128) {
+  int64_t done = 0;
+  if constexpr (kLongestShuffledStride<Lane> > 1) {
+    if (out_stride == 1 && in_stride > 1 && in_stride <= kLongestShuffledStride<Lane>) {
       done = pack_by_shuffling(out, in, in_stride, count);
     }
   }
@@ -53,20 +50,84 @@ void copy_lanes(void* to, int64_t out_stride, const void* from, int64_t in_strid
   }
 }
 
+// Square blocks of 16-byte vectors, by rounds of interleaving. The last blocks overlap.
+template <class Lane>
+void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_column_stride,
+               int64_t rows, int64_t columns) {
+  constexpr int kSide = 16 / sizeof(Lane);
+  using V = Vector<Lane, kSide>;
+  const V low_picks = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * kSide;
+  for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
+    for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
+      const int64_t row = smaller(next_row, rows - kSide);
+      const int64_t column = smaller(next_column, columns - kSide);
+      V block[2][kSide];
+      for (int i = 0; i < kSide; ++i) {
+        block[0][i] = load<V>(in + (column + i) * in_column_stride + row);
+      }
+      int side = 0;
+#pragma GCC unroll 4
+      for (int round = 1; round < kSide; round *= 2, side ^= 1) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) {
+          block[side ^ 1][i] = pick_lanes(block[side][i / 2], block[side][i / 2 + kSide / 2],
+                                          low_picks + static_cast<Lane>(i % 2 * kSide / 2));
+        }
+      }
+      for (int i = 0; i < kSide; ++i) {
+        store(out + (row + i) * out_row_stride + column, block[side][i]);
+      }
+    }
+  }
+}
+
+// Rows shorter than 16 bytes, packed end to end with one 16-byte move each: the next row overwrites
+// the excess. Returns how many rows it could do without straying outside either matrix.
+template <class Lane>
+int64_t join_short_rows(Lane* out, const Lane* in, Strides from, int64_t rows, int64_t columns) {
+  using V = Vector<Lane, 16 / sizeof(Lane)>;
+  const int64_t safe_rows = larger<int64_t>(rows - kLanesOf<V>, 0);
+  for (int64_t row = 0; row < safe_rows; ++row, in += from.row) {
+    store(out + row * columns, from.column == 0 ? splat<V>(*in) : load<V>(in));
+  }
+  return safe_rows;
+}
+
+template <class Lane>
+void copy_matrix(void* to, Strides out, const void* from, Strides in, int64_t rows,
+                 int64_t columns) {
+  auto* target = static_cast<Lane*>(to);
+  const auto* source = static_cast<const Lane*>(from);
+  constexpr int64_t kSide = 16 / sizeof(Lane);
+  if (columns < kSide && out.column == 1 && out.row == columns && in.column <= 1 && in.row > 0) {
+    const int64_t joined = join_short_rows(target, source, in, rows, columns);
+    target += joined * out.row;
+    source += joined * in.row;
+    rows -= joined;
+  }
+  if (in.row == 1 && in.column > kLongestShuffledStride<Lane> / 2 + 1 && out.column == 1 &&
+      smaller(rows, columns) >= kSide) {
+    transpose(target, out.row, source, in.column, rows, columns);
+  } else if (columns < 8 && rows > columns) {
+    for (int64_t column = 0; column < columns; ++column) {
+      copy_line(target + column * out.column, out.row, source + column * in.column, in.row, rows);
+    }
+  } else {
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_line(target + row * out.row, out.column, source + row * in.row, in.column, columns);
+    }
+  }
+}
+
 }  // namespace
 
-void copy(int64_t element_bytes, void* out, int64_t out_stride, const void* in, int64_t in_stride,
-          int64_t count) {
-  switch (element_bytes) {
-    case 1:
-      return copy_lanes<int8_t>(out, out_stride, in, in_stride, count);
-    case 2:
-      return copy_lanes<int16_t>(out, out_stride, in, in_stride, count);
-    case 4:
-      return copy_lanes<int32_t>(out, out_stride, in, in_stride, count);
-    default:
-      return copy_lanes<int64_t>(out, out_stride, in, in_stride, count);
-  }
+void copy(int64_t element_bytes, void* out, Strides out_strides, const void* in, Strides in_strides,
+          int64_t rows, int64_t columns) {
+  const auto copy_of_width = element_bytes == 1   ? copy_matrix<int8_t>
+                             : element_bytes == 2 ? copy_matrix<int16_t>
+                             : element_bytes == 4 ? copy_matrix<int32_t>
+                                                  : copy_matrix<int64_t>;
+  copy_of_width(out, out_strides, in, in_strides, rows, columns);
 }
 
 }  // namespace npu_sim::simd::NPU_SIM_TARGET

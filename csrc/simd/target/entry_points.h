@@ -5,13 +5,12 @@
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
-bool select(Type type, Selection selection, void* out, const Operand* operands, int64_t count,
-            bool watch);
-void classify(Type type, FloatClass wanted, bool* out, const void* in, int64_t count);
+void select(Type type, Selection selection, const Block& operands, bool saturate);
+void classify(Type type, FloatClass wanted, const Block& block);
 void reduce_rows(const Reduction& job);
 void reduce_columns(const Reduction& job);
-void copy(int64_t element_bytes, void* out, int64_t out_stride, const void* in, int64_t in_stride,
-          int64_t count);
+void copy(int64_t element_bytes, void* out, Strides out_strides, const void* in, Strides in_strides,
+          int64_t rows, int64_t columns);
 double peak_magnitude(Type type, const void* data, int64_t count);
 void saturate(Type type, void* data, int64_t count);
 bool unscale(Type type, void* data, int64_t count, float factor);

@@ -5,15 +5,14 @@
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
-// Each fold starts from a first vector, takes more with add(bits, position), and yields up to two
-// outputs per lane.
+// A fold starts from one vector, merges with the folds of later ones, and yields up to two outputs
+// per lane.
 template <class O, class V>
 struct ValueFold {
   V best;
 
-  NPU_SIM_INLINE static ValueFold start(O order, V bits) { return {order.key(bits)}; }
-  NPU_SIM_INLINE void add(O order, V bits, V /*position*/ = V()) {
-    best = larger(best, order.key(bits));
+  NPU_SIM_INLINE static ValueFold start(O order, V bits, V /*position*/ = V()) {
+    return {order.key(bits)};
   }
   NPU_SIM_INLINE void merge(const ValueFold& other) { best = larger(best, other.best); }
   [[nodiscard]] NPU_SIM_INLINE V first(O order) const { return order.from_key(best); }
@@ -28,11 +27,10 @@ struct BothFold {
   ValueFold<O, V> low;
   ValueFold<O, V> high;
 
-  NPU_SIM_INLINE static BothFold start(O order, V bits) {
+  NPU_SIM_INLINE static BothFold start(O order, V bits, V /*position*/ = V()) {
     return {ValueFold<O, V>::start(order.toward(Extreme::kMin), bits),
             ValueFold<O, V>::start(order, bits)};
   }
-  NPU_SIM_INLINE void add(O order, V bits, V /*position*/ = V()) { merge(start(order, bits)); }
   NPU_SIM_INLINE void merge(const BothFold& other) {
     low.merge(other.low);
     high.merge(other.high);
@@ -49,13 +47,17 @@ struct BothFold {
 template <class O, class V>
 struct IndexedFold {
   V best;
+  decltype(O{}.rank(V{})) rank;
   V index;
 
-  NPU_SIM_INLINE static IndexedFold start(O /*order*/, V bits) { return {bits, V{}}; }
-  NPU_SIM_INLINE void add(O order, V bits, V position) {
-    const auto wins = O::beats(order.rank(bits), order.rank(best));
-    best = wins ? bits : best;
-    index = wins ? position : index;
+  NPU_SIM_INLINE static IndexedFold start(O order, V bits, V position) {
+    return {bits, order.rank(bits), position};
+  }
+  NPU_SIM_INLINE void merge(const IndexedFold& later) {
+    const auto wins = O::beats(later.rank, rank);
+    best = wins ? later.best : best;
+    rank = wins ? later.rank : rank;
+    index = wins ? later.index : index;
   }
   [[nodiscard]] NPU_SIM_INLINE V first(O /*order*/) const { return best; }
   [[nodiscard]] NPU_SIM_INLINE V second(O /*order*/) const { return index; }

@@ -28,6 +28,13 @@ struct Order {
     return (bits & kMagnitude) > infinity;
   }
 
+  // One less than the bits of an infinity is the largest finite value of that sign.
+  template <class V>
+  [[nodiscard]] NPU_SIM_INLINE V saturated(V bits) const {
+    const V clipped = (bits & kMagnitude) == infinity ? bits - 1 : bits;
+    return is_nan(bits) ? V{} : clipped;
+  }
+
   // A reversible key whose integer maximum is the extreme. The subtraction wraps negative NaNs
   // round to the top, where the positive ones already are.
   template <class V>

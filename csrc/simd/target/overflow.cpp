@@ -98,12 +98,12 @@ void saturate(Type type, void* data, int64_t count) {
       if (peak_bits<O>(block, size) < order.infinity) {
         continue;
       }
-      for (int64_t i = 0; i < size; ++i) {
-        const Lane magnitude = block[i] & O::kMagnitude;
-        // One less than the bits of an infinity is the largest finite value of that sign.
-        const auto clipped = static_cast<Lane>(block[i] - (magnitude == order.infinity ? 1 : 0));
-        block[i] = magnitude > order.infinity ? Lane{0} : clipped;
-      }
+      with_fitting_vector<Lane>(size, [&]<class V>() {
+        for (int64_t next = 0; next < size; next += kLanesOf<V>) {
+          Lane* lanes = block + smaller(next, size - kLanesOf<V>);
+          store(lanes, order.saturated(load<V>(lanes)));
+        }
+      });
     }
   });
 }

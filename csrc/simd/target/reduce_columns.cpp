@@ -5,7 +5,7 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-constexpr int64_t kStripBytes = 8192;
+constexpr int64_t kStripBytes = 16384;
 constexpr int64_t kPackedStripBytes = 1024;
 constexpr int64_t kRowsPerPass = 8;  // Rows folded per load and store of the running state.
 
@@ -28,9 +28,8 @@ class Strip {
       const Lane* rows = columns + first_row * job.reduced.in_stride;
       int64_t row_stride = job.reduced.in_stride;
       if (job.inner.in_stride != 1) {
-        for (int64_t row = 0; row < count; ++row) {
-          copy(sizeof(Lane), packed_[row], 1, rows + row * row_stride, job.inner.in_stride, width);
-        }
+        copy(sizeof(Lane), packed_, {kPackedColumns, 1}, rows, {row_stride, job.inner.in_stride},
+             count, width);
         rows = packed_[0];
         row_stride = kPackedColumns;
       }
@@ -38,6 +37,11 @@ class Strip {
         fold_pass(order, rows, row_stride, first_row, kRowsPerPass, width);  // Unrolls.
       } else {
         fold_pass(order, rows, row_stride, first_row, count, width);
+      }
+      // Nothing later can beat a NaN. Looking only at powers of two keeps the cost out of sight.
+      if (O::kFloat && first_row != 0 && (first_row & (first_row - 1)) == 0 &&
+          all_nan(order, width)) {
+        return;
       }
     }
   }
@@ -48,7 +52,7 @@ class Strip {
       Lane* out = static_cast<Lane*>(output) + offset;
       spread(stride == 1 ? out : results_, width, lanes_of);
       if (stride != 1) {
-        copy(sizeof(Lane), out, stride, results_, 1, width);
+        copy(sizeof(Lane), out, {0, stride}, results_, {0, 1}, 1, width);
       }
     };
     write_lanes(job.first_output, [&](const F& fold) { return fold.first(order); });
@@ -69,15 +73,36 @@ class Strip {
  private:
   NPU_SIM_INLINE void fold_pass(O order, const Lane* rows, int64_t row_stride, int64_t first_row,
                                 int64_t count, int64_t width) {
+    // A long row is a stream of its own. After a short one, the next pass is what comes soon.
+    const int64_t ahead =
+        width * sizeof(Lane) > 2048 ? 512 / sizeof(Lane) : kRowsPerPass * row_stride;
     for (int64_t slot = 0; slot * kLanes < width; ++slot) {
       const Lane* column = rows + smaller(slot * kLanes, width - kLanes);
-      F fold = first_row == 0 ? F::start(order, load<V>(column)) : folds_[slot];
-      for (int64_t row = 0; row < count; ++row) {
-        fold.add(order, load<V>(column + row * row_stride),
-                 splat<V>(static_cast<Lane>(first_row + row)));
+      const auto fold_of = [&](int64_t row) __attribute__((always_inline)) {
+        __builtin_prefetch(column + row * row_stride + ahead);
+        return F::start(order, load<V>(column + row * row_stride),
+                        splat<V>(static_cast<Lane>(first_row + row)));
+      };
+      // Each pass starts afresh, so that it need not wait for the one before.
+      F fold = fold_of(0);
+      for (int64_t row = 1; row < count; ++row) {
+        fold.merge(fold_of(row));
       }
-      folds_[slot] = fold;
+      if (first_row == 0) {
+        folds_[slot] = fold;
+      } else {
+        folds_[slot].merge(fold);
+      }
     }
+  }
+
+  [[nodiscard]] NPU_SIM_INLINE bool all_nan(O order, int64_t width) const {
+    for (int64_t slot = 0; slot * kLanes < width; ++slot) {
+      if (largest_lane<V>(~order.is_nan(folds_[slot].first(order)) & 1) != 0) {
+        return false;
+      }
+    }
+    return true;
   }
 
   template <class LanesOf>

@@ -5,80 +5,105 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-template <class O, class V>
+// What is known at compile time about which operands are one repeated value.
+enum class Repeats : uint8_t { kNone, kAllButFirst, kUnknown };
+
+// `order` is the upward one. A tie keeps a.
+template <Extreme kExtreme, class O, class V>
 NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
-  return O::beats(order.rank(b), order.rank(a)) ? b : a;
+  if constexpr (O::kFloat && sizeof(typename O::Lane) > 2) {
+    // The first line is one instruction, and already keeps a NaN in a.
+    const auto x = as<decltype(order.rank(a))>(a);
+    const auto y = as<decltype(order.rank(b))>(b);
+    const auto ordered = kExtreme == Extreme::kMax ? (y > x ? y : x) : (y < x ? y : x);
+    return as<V>(y == y ? ordered : y);  // NOLINT(misc-redundant-expression)
+  } else {
+    // Only bytes may be unsigned. For the rest, a constant flip compiles to nothing.
+    const O toward =
+        O{sizeof(typename O::Lane) == 1 ? order.flip : typename O::Lane{0}, order.infinity}.toward(
+            kExtreme);
+    return O::beats(toward.rank(b), toward.rank(a)) ? b : a;
+  }
 }
 
-// Selecting twice gives the same result, so the overlapping last vector is safe in place.
-template <class V, bool kFixedBounds, class O, class Choose>
-NPU_SIM_INLINE bool select_run(O order, void* to, const Operand* operands, int64_t count,
-                               bool watch, const Choose& choose) {
+template <class V, Repeats kRepeats, class O, class Choose>
+[[gnu::noinline]] void select_rows(O order, const Block block, bool saturate, Choose choose) {
   using Lane = typename O::Lane;
   constexpr int64_t kLanes = kLanesOf<V>;
-  V repeated[3];
-  const Lane* from[3];
-  int64_t moves[3];  // All ones for a run and zero for a repeated value: masks the offset.
-  for (int k = 0; k < 3; ++k) {
-    repeated[k] = splat<V>(*static_cast<const Lane*>(operands[k].data));
-    from[k] = static_cast<const Lane*>(operands[k].repeated ? &repeated[k] : operands[k].data);
-    moves[k] = operands[k].repeated ? 0 : -1;
-  }
-  const V fixed[3] = {repeated[0], repeated[1], repeated[2]};
-  V peak{};
-  const auto step = [&](int64_t at) __attribute__((always_inline)) {
-    const auto operand = [&](int k) {
-      return kFixedBounds && k > 0 ? fixed[k] : load<V>(from[k] + (at & moves[k]));
+  const int64_t last = block.columns - kLanes;
+  const bool streams = kRepeats != Repeats::kUnknown && block.exceeds_cache;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const auto start = [&](int k) {
+      return static_cast<const Lane*>(block.inputs[k].data) + row * block.inputs[k].row_stride;
     };
-    const V result = choose(operand(0), operand(1), operand(2));
-    store(static_cast<Lane*>(to) + at, result);
-    peak = larger(peak, result & O::kMagnitude);
-  };
-  for (int64_t at = 0; at < count - kLanes; at += kLanes) {
-    step(at);
+    const V firsts[3] = {splat<V>(*start(0)), splat<V>(*start(1)), splat<V>(*start(2))};
+    const auto result = [&](int64_t at) __attribute__((always_inline)) {
+      const auto operand = [&](int k) {
+        const bool repeated = kRepeats == Repeats::kUnknown
+                                  ? block.inputs[k].repeated
+                                  : kRepeats == Repeats::kAllButFirst && k > 0;
+        return repeated ? firsts[k] : load<V>(start(k) + at);
+      };
+      const V chosen = choose(operand(0), operand(1), operand(2));
+      return O::kFloat && saturate ? order.saturated(chosen) : chosen;
+    };
+    Lane* out = static_cast<Lane*>(block.out) + row * block.out_row_stride;
+    // The two ends overlap the aligned vectors between them, which in place destroy their operands.
+    const V head = result(0);
+    const V tail = result(last);
+    for (int64_t at = to_next_vector<V>(out); at < last; at += kLanes) {
+      store(out + at, result(at), streams);
+    }
+    store(out, head);
+    store(out + last, tail);
   }
-  step(count - kLanes);
-  return watch && (!O::kFloat || largest_lane(peak) < order.infinity);
+  finish_stores(streams);
 }
 
 template <class O, class Choose>
-bool select_with(O order, void* out, const Operand* operands, int64_t count, bool watch,
-                 Choose choose) {
+NPU_SIM_INLINE void select_with(O order, const Block& block, bool saturate, Choose choose) {
   using Full = Vector<typename O::Lane, kFullLanes<typename O::Lane>>;
-  if (operands[1].repeated && operands[2].repeated && count >= kLanesOf<Full>) {
-    return select_run<Full, true>(order, out, operands, count, watch, choose);
+  const auto& [first, second, third] = block.inputs;
+  if (block.columns < kLanesOf<Full> || first.repeated || second.repeated != third.repeated) {
+    with_fitting_vector<typename O::Lane>(block.columns, [&]<class V>() {
+      select_rows<V, Repeats::kUnknown>(order, block, saturate, choose);
+    });
+  } else if (second.repeated) {
+    select_rows<Full, Repeats::kAllButFirst>(order, block, saturate, choose);
+  } else {
+    select_rows<Full, Repeats::kNone>(order, block, saturate, choose);
   }
-  return with_fitting_vector<typename O::Lane>(count, [&]<class V>() {
-    return select_run<V, false>(order, out, operands, count, watch, choose);
-  });
 }
 
 }  // namespace
 
-bool select(Type type, Selection selection, void* out, const Operand* operands, int64_t count,
-            bool watch) {
+void select(Type type, Selection selection, const Block& operands, bool saturate) {
   using enum Selection;
-  const Operand three[3] = {operands[0], operands[1], operands[selection == kClamp ? 2 : 1]};
-  return with_order(type, [&]<class O>(O upward) {
-    const auto run = [&](auto choose) {
-      return select_with(upward, out, three, count, watch, choose);
+  Block block = operands;
+  block.inputs[2] = block.inputs[selection == kClamp ? 2 : 1];
+  with_order(type, [&]<class O>(O order) {
+    const auto run = [&](auto choose) { select_with(order, block, saturate, choose); };
+    const auto run_toward = [&]<Extreme kExtreme>(bool skips_nan) {
+      if constexpr (O::kFloat) {
+        if (skips_nan) {
+          return run([=](auto a, auto b, auto) {
+            const auto chosen = order.is_nan(a) ? b : more_extreme<kExtreme>(order, a, b);
+            return order.is_nan(b) ? a : chosen;
+          });
+        }
+      }
+      return run([=](auto a, auto b, auto) { return more_extreme<kExtreme>(order, a, b); });
     };
     if (selection == kClamp) {
-      return run([=](auto value, auto low, auto high) {
-        const O up{O::kFloat ? typename O::Lane{0} : upward.flip, upward.infinity};
-        return more_extreme(up.toward(Extreme::kMin), more_extreme(up, value, low), high);
+      run([=](auto value, auto low, auto high) {
+        return more_extreme<Extreme::kMin>(order, more_extreme<Extreme::kMax>(order, value, low),
+                                           high);
       });
+    } else if (selection == kMaximum || selection == kFmax) {
+      run_toward.template operator()<Extreme::kMax>(selection == kFmax);
+    } else {
+      run_toward.template operator()<Extreme::kMin>(selection == kFmin);
     }
-    const O order =
-        upward.toward(selection == kMaximum || selection == kFmax ? Extreme::kMax : Extreme::kMin);
-    if constexpr (O::kFloat) {
-      if (selection == kFmin || selection == kFmax) {
-        return run([=](auto a, auto b, auto) {
-          return order.is_nan(b) ? a : order.is_nan(a) ? b : more_extreme(order, a, b);
-        });
-      }
-    }
-    return run([=](auto a, auto b, auto) { return more_extreme(order, a, b); });
   });
 }
 

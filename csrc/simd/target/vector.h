@@ -5,6 +5,10 @@
 // could be the AVX-512 one.
 #pragma once
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -61,6 +65,41 @@ NPU_SIM_INLINE To as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// A streaming store skips the cache, and so saves reading the line first. It needs a whole, aligned
+// vector, and finish_stores() before another thread reads the result.
+template <class V>
+NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool streams) {
+#ifdef __x86_64__
+  if constexpr (sizeof(V) == kVectorBytes) {
+    if (streams) {
+#ifdef __AVX512BW__
+      _mm512_stream_si512(static_cast<__m512i*>(to), as<__m512i>(vector));
+#elif defined(__AVX2__)
+      _mm256_stream_si256(static_cast<__m256i*>(to), as<__m256i>(vector));
+#else
+      _mm_stream_si128(static_cast<__m128i*>(to), as<__m128i>(vector));
+#endif
+      return;
+    }
+  }
+#endif
+  store(to, vector);
+}
+
+NPU_SIM_INLINE void finish_stores([[maybe_unused]] bool streams) {
+#ifdef __x86_64__
+  if (streams) {
+    _mm_sfence();
+  }
+#endif
+}
+
+// Elements from `data` to the next address that is a multiple of a V: from 1 to a whole V.
+template <class V, class Element>
+NPU_SIM_INLINE int64_t to_next_vector(const Element* data) {
+  return (sizeof(V) - reinterpret_cast<uintptr_t>(data) % sizeof(V)) / sizeof(Element);
+}
+
 template <class V>
 NPU_SIM_INLINE V splat(LaneOf<V> value) {
   return V{} + value;
@@ -102,9 +141,10 @@ NPU_SIM_INLINE LaneOf<V> largest_lane(V vector) {
   if constexpr (kLive == 1) {
     return vector[0];
   } else if constexpr (sizeof(V) > 16) {
-    using Half = Vector<LaneOf<V>, kLanesOf<V> / 2>;
-    const auto* bytes = reinterpret_cast<const char*>(&vector);
-    return largest_lane(larger(load<Half>(bytes), load<Half>(bytes + sizeof(Half))));
+    return []<int... kLane>(V whole, std::integer_sequence<int, kLane...>) {
+      using Half = Vector<LaneOf<V>, sizeof...(kLane)>;
+      return largest_lane(larger(Half{whole[kLane]...}, Half{whole[kLane + sizeof...(kLane)]...}));
+    }(vector, std::make_integer_sequence<int, kLanesOf<V> / 2>{});
   } else {
     const V partners = lane_numbers<V>() ^ (kLive / 2);
     return largest_lane<V, kLive / 2>(larger(vector, pick_lanes(vector, vector, partners)));

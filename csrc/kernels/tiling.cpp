@@ -1,0 +1,260 @@
+#include "kernels/tiling.h"
+
+#include <ATen/Parallel.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "kernels/dispatch.h"
+
+namespace npu_sim::kernels {
+namespace {
+
+constexpr int kSlots = LoopNest::kSlots;
+constexpr int64_t kBufferBytes = 8192;
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
+
+// A tile is `columns` along dim 0 by `rows` along `row_dim`, and becomes one block.
+struct Tiling {
+  size_t row_dim = 0;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  bool joins_rows = false;  // The block is one long row.
+  bool packs = false;
+
+  [[nodiscard]] int64_t extent(size_t dim) const {
+    return dim == 0 ? columns : (dim == row_dim ? rows : 1);
+  }
+};
+
+// A dim along which some input is contiguous while dim 0 jumps whole cache lines in it, or 0.
+size_t transposed_dim(const LoopNest& nest) {
+  for (int slot = 1; slot <= nest.inputs; ++slot) {
+    for (size_t dim = 1; dim < nest.dims.size(); ++dim) {
+      if (nest.dims[0].strides[slot] * nest.input_bytes >= kCacheLine &&
+          nest.dims[dim].strides[slot] == 1 &&
+          nest.dims[0].size * nest.dims[dim].size >= kLeastTile) {
+        return dim;
+      }
+    }
+  }
+  return 0;
+}
+
+// The next dim, unless it is so short that tiles would be tiny and another is longer.
+size_t dim_for_rows(const LoopNest& nest) {
+  size_t chosen = nest.dims.size() > 1 ? 1 : 0;
+  for (size_t dim = 2;
+       dim < nest.dims.size() && nest.dims[0].size * nest.dims[chosen].size < kLeastTile; ++dim) {
+    chosen = nest.dims[dim].size > nest.dims[chosen].size ? dim : chosen;
+  }
+  return chosen;
+}
+
+Tiling choose_tiling(const LoopNest& nest) {
+  const auto& [width, strides] = nest.dims[0];
+  const int64_t capacity = kBufferBytes / nest.input_bytes;
+  if (const size_t dim = transposed_dim(nest); dim != 0) {
+    const int64_t columns = std::min<int64_t>(width, 64);
+    return {.row_dim = dim,
+            .rows = capacity / columns,
+            .columns = columns,
+            .joins_rows = width * nest.input_bytes < 16,
+            .packs = true};
+  }
+  Tiling tiling{.row_dim = dim_for_rows(nest)};
+  // Rows shorter than a vector are always worth joining, and longer ones if that takes no packing
+  // but of a broadcast row, which is packed just once.
+  bool joins_freely = true;
+  for (int slot = 0; slot <= nest.inputs; ++slot) {
+    const int64_t row_stride = nest.dims[tiling.row_dim].strides[slot];
+    joins_freely &= row_stride == 0 || row_stride == width * strides[slot];
+    tiling.packs |= strides[slot] > 1;
+  }
+  const bool long_tile = nest.dims[tiling.row_dim].size * width > 2 * capacity;
+  tiling.joins_rows =
+      tiling.row_dim != 0 && width * nest.input_bytes < (joins_freely && long_tile ? 256 : 16);
+  tiling.packs |= tiling.joins_rows;
+  const int64_t size = tiling.packs ? capacity : 4 * capacity;
+  tiling.columns = std::min(width, size);
+  tiling.rows = tiling.row_dim == 0 ? 1 : size / tiling.columns;
+  return tiling;
+}
+
+// One operand's part of a tile.
+struct Patch {
+  char* data = nullptr;
+  int64_t bytes = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  bool operator==(const Patch&) const = default;
+
+  [[nodiscard]] bool usable(bool as_one_row) const {
+    return column_stride <= 1 && (!as_one_row || row_stride == columns * column_stride);
+  }
+  [[nodiscard]] Patch packed_in(char* buffer) const {
+    return {buffer, bytes, rows, columns, columns, 1};
+  }
+
+  void copy_from(const Patch& from) const {
+    loops().copy(bytes, data, {row_stride, column_stride}, from.data,
+                 {from.row_stride, from.column_stride}, rows, columns);
+  }
+};
+
+class TileWalker {
+ public:
+  TileWalker(const LoopNest& nest, const Tiling& tiling, int64_t first_tile)
+      : nest_(nest), tiling_(tiling), data_(nest.data) {
+    for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
+      position_.push_back(0);
+      if (first_tile != 0) {
+        const int64_t tiles = at::divup(nest.dims[dim].size, tiling.extent(dim));
+        move(dim, first_tile % tiles * tiling.extent(dim));
+        first_tile /= tiles;
+      }
+    }
+  }
+
+  void visit_tile(Visit visit) {
+    const Patch output = patch(0);
+    const bool direct = output.data == nullptr || output.usable(tiling_.joins_rows);
+    const Patch target = direct ? output : output.packed_in(buffers_[0].data());
+    simd::Block block{.rows = tiling_.joins_rows ? 1 : output.rows,
+                      .columns = output.columns * (tiling_.joins_rows ? output.rows : 1),
+                      .out = target.data,
+                      .out_row_stride = target.row_stride};
+    for (int slot = 1; slot <= nest_.inputs; ++slot) {
+      Patch input = patch(slot);
+      if (!input.usable(tiling_.joins_rows)) {
+        const Patch buffer = input.packed_in(buffers_[slot].data());
+        if (std::exchange(packed_[slot], input) != input) {
+          buffer.copy_from(input);
+        }
+        input = buffer;
+      }
+      block.inputs[slot - 1] = {input.data, input.row_stride, input.column_stride == 0};
+    }
+    visit(block);
+    if (!direct) {
+      output.copy_from(target);
+    }
+  }
+
+  void advance() {
+    for (size_t dim = 0; dim < position_.size(); ++dim) {
+      if (position_[dim] + tiling_.extent(dim) < nest_.dims[dim].size) {
+        move(dim, tiling_.extent(dim));
+        return;
+      }
+      move(dim, -position_[dim]);
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t bytes(int slot) const {
+    return slot == 0 ? nest_.output_bytes : nest_.input_bytes;
+  }
+
+  void move(size_t dim, int64_t steps) {
+    position_[dim] += steps;
+    for (int slot = 0; slot <= nest_.inputs; ++slot) {
+      data_[slot] += steps * nest_.dims[dim].strides[slot] * bytes(slot);
+    }
+  }
+
+  [[nodiscard]] Patch patch(int slot) const {
+    const auto& across = nest_.dims[0];
+    const auto& down = nest_.dims[tiling_.row_dim];
+    return {.data = data_[slot],
+            .bytes = bytes(slot),
+            .rows = std::min(tiling_.rows, down.size - position_[tiling_.row_dim]),
+            .columns = std::min(tiling_.columns, across.size - position_[0]),
+            .row_stride = down.strides[slot],
+            .column_stride = across.strides[slot]};
+  }
+
+  const LoopNest& nest_;
+  const Tiling& tiling_;
+  std::array<char*, kSlots> data_;
+  c10::SmallVector<int64_t, 4> position_;
+  std::array<Patch, kSlots> packed_;
+  alignas(kCacheLine) std::array<std::array<char, kBufferBytes>, kSlots> buffers_;
+};
+
+bool exceeds_cache(int64_t bytes) {
+  static const int64_t cache = std::max<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 32 << 20);
+  return bytes > cache + cache / 2;
+}
+
+// The common cases need no tiles: one block in all, or one row for each thread.
+bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit visit) {
+  const LoopNest::Dim& across = nest.dims[0];
+  const LoopNest::Dim down = nest.dims.size() == 2 ? nest.dims[1] : LoopNest::Dim{1, {}};
+  const int64_t traffic = across.size * down.size * element_traffic;
+  const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : 2 * kBufferBytes);
+  if (nest.dims.size() > 2 ||
+      (down.size > 1 && (!small || (across.size * nest.input_bytes < 16 && down.size > 32))) ||
+      std::ranges::any_of(across.strides, [](int64_t stride) { return stride > 1; })) {
+    return false;
+  }
+  const bool in_place = std::ranges::count(nest.data, nest.data[0]) > 1;
+  const auto visit_columns = [&](int64_t begin, int64_t end) {
+    simd::Block block{.rows = down.size,
+                      .columns = end - begin,
+                      .out = nest.data[0] + begin * nest.output_bytes,
+                      .out_row_stride = down.strides[0],
+                      .exceeds_cache = !small && !in_place && exceeds_cache(traffic)};
+    for (int slot = 1; slot <= nest.inputs; ++slot) {
+      block.inputs[slot - 1] = {nest.data[slot] + begin * across.strides[slot] * nest.input_bytes,
+                                down.strides[slot], across.strides[slot] == 0};
+    }
+    visit(block);
+  };
+  if (small) {
+    visit_columns(0, across.size);
+  } else {
+    // Threads start on whole cache lines of every operand.
+    at::parallel_for(0, at::divup(across.size, kCacheLine),
+                     kGrainBytes / element_traffic / kCacheLine, [&](int64_t begin, int64_t end) {
+                       visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
+                     });
+  }
+  return true;
+}
+
+}  // namespace
+
+void for_each_block(const LoopNest& nest, Visit visit) {
+  if (std::ranges::any_of(nest.dims, [](const auto& dim) { return dim.size == 0; })) {
+    return;
+  }
+  int64_t element_traffic = nest.output_bytes;
+  for (int slot = 1; slot <= nest.inputs; ++slot) {
+    element_traffic += nest.dims[0].strides[slot] != 0 || slot == 1 ? nest.input_bytes : 0;
+  }
+  if (visit_without_tiles(nest, element_traffic, visit)) {
+    return;
+  }
+  const Tiling tiling = choose_tiling(nest);
+  int64_t tiles = 1;
+  int64_t tile_size = 1;
+  for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
+    tiles *= at::divup(nest.dims[dim].size, tiling.extent(dim));
+    tile_size *= std::min(nest.dims[dim].size, tiling.extent(dim));
+  }
+  const int64_t grain = tiling.packs ? kPackedGrainBytes : kGrainBytes;
+  at::parallel_for(0, tiles, at::divup(grain, tile_size * element_traffic),
+                   [&](int64_t begin, int64_t end) {
+                     TileWalker walker(nest, tiling, begin);
+                     for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {
+                       walker.visit_tile(visit);
+                     }
+                   });
+}
+
+}  // namespace npu_sim::kernels

@@ -1,0 +1,16 @@
+// Walks a loop nest on PyTorch's thread pool, handing blocks of contiguous rows to a SIMD loop.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "kernels/loop_nest.h"
+#include "simd/simd.h"
+
+namespace npu_sim::kernels {
+
+using Visit = c10::function_ref<void(const simd::Block&)>;
+
+// `visit` may be called from several threads at once.
+void for_each_block(const LoopNest& nest, Visit visit);
+
+}  // namespace npu_sim::kernels
