@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 import tempfile
@@ -73,7 +72,8 @@ def peak_memory(name: str, device: str) -> int:
     work = STEPS[name](device)
     for _ in range(8):
         work()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # getrusage would report the parent's peak, which survives exec.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def steps() -> None:
