@@ -86,9 +86,8 @@ def steps() -> None:
 def memory() -> None:
     print("\nPeak host memory over the CPU run's")
     for name in ("add, 50 MB", "fp32 CNN step", "fp32 transformer step"):
-        print(
-            f"{name:28} {child('peak_memory', name, 'npu') / child('peak_memory', name, 'cpu'):6.2f}"
-        )
+        device, host = (child("peak_memory", name, each) for each in ("npu", "cpu"))
+        print(f"{name:28} {device / host:6.2f}")
 
 
 def rules() -> None:

@@ -22,7 +22,7 @@ class Kind(str, enum.Enum):
 
 
 _REMEDIES = {
-    Kind.OVERFLOW: "Run this op in a wider dtype, or keep its inputs smaller and within its domain.",
+    Kind.OVERFLOW: "Run this op in a wider dtype, or keep its inputs small and within its domain.",
     Kind.SATURATED: "Remove the Inf or NaN where it enters; this chip makes it an ordinary number.",
     Kind.REFUSED: "Give the op a dtype, rank and layout that the chip takes, or run it on the CPU.",
     Kind.FLOAT64: "Use float32 here, or move the tensor to the CPU before casting it.",

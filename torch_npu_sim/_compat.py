@@ -1,4 +1,7 @@
-"""Every patch that we make to torch. test/runtime/test_compat.py says when each can go."""
+"""Every patch that we make to torch, and every branch on its version in Python.
+
+test/runtime/test_compat.py says when a patch can go.
+"""
 
 from typing import Any, NoReturn
 
@@ -12,6 +15,7 @@ from torch_npu_sim.npu.utils import is_support_inf_nan
 _format_values = torch._tensor_str._tensor_str
 _dlpack_device = torch.Tensor.__dlpack_device__
 _new_process_group = c10d._new_process_group_helper
+_run_backward = torch.autograd.graph._engine_run_backward
 
 
 def _format_values_on_host(tensor: torch.Tensor, indent: int) -> Any:
@@ -33,11 +37,28 @@ def _dlpack_device_with_npu(tensor: torch.Tensor) -> Any:
 
 
 def _new_process_group_with_default(*args: Any, **kwargs: Any) -> Any:
-    # Unless "hccl" is named alone, torch picks a default backend that the group does not have.
+    # Unless "hccl" is named alone, torch 2.13 picks a default backend that the group does not have.
     group, store = _new_process_group(*args, **kwargs)
     if isinstance(group, dist.ProcessGroup) and "npu:hccl" in c10d._world.pg_backend_config[group]:
         group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
     return group, store
+
+
+def _run_backward_on_this_thread(*args: Any, **kwargs: Any) -> Any:
+    # Ops finish before they return, so a device thread would only add a hand-off, and a second
+    # OpenMP pool whose mere existence makes every parallel op in the process slower to start.
+    if not (_C.is_initialized() and torch._C._is_multithreading_enabled()):
+        return _run_backward(*args, **kwargs)
+    torch._C._set_multithreading_enabled(False)
+    try:
+        return _run_backward(*args, **kwargs)
+    except BaseException:
+        # The thread's unfinished tasks hold on to the graph until its next backward pass.
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+        raise
+    finally:
+        torch._C._set_multithreading_enabled(True)
 
 
 class _RefusesInductor(type):
@@ -61,6 +82,8 @@ def patch_torch() -> None:
     torch.utils.is_support_inf_nan = is_support_inf_nan  # type: ignore[attr-defined]
     torch._tensor_str._tensor_str = _format_values_on_host  # type: ignore[assignment]
     torch.Tensor.__dlpack_device__ = _dlpack_device_with_npu  # type: ignore[method-assign,assignment]
-    c10d._new_process_group_helper = _new_process_group_with_default
+    torch.autograd._engine_run_backward = _run_backward_on_this_thread
+    if torch.__version__ < "2.14":
+        c10d._new_process_group_helper = _new_process_group_with_default
     for name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
         setattr(torch.get_device_module("npu"), name, _NoInductor)

@@ -1,5 +1,6 @@
 #include "fused/definition.h"
 
+#include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -84,13 +85,34 @@ void call_with_autograd(const c10::OperatorHandle& op, c10::Stack* caller_stack)
   }
 }
 
-// The host function works out shapes on meta tensors as it stands.
+c10::IValue with_concrete_sizes(const c10::IValue& value) {
+  if (value.isTensorList()) {
+    std::vector<Tensor> tensors;
+    for (const c10::IValue& item : value.toListRef()) {
+      tensors.push_back(with_concrete_sizes(item).toTensor());
+    }
+    return tensors;
+  }
+  if (!is_tensor(value)) {
+    return value;
+  }
+  const auto concrete = [](c10::SymIntArrayRef symbols) {
+    return C10_AS_INTARRAYREF_SLOW_ALLOC(symbols);
+  };
+  const Tensor& tensor = value.toTensor();
+  return Tensor(at::detail::empty_strided_meta(
+      concrete(tensor.sym_sizes()), concrete(tensor.sym_strides()), tensor.scalar_type()));
+}
+
+// The host function works out shapes on meta tensors as it stands. Under torch.compile that fixes
+// them, so a new shape compiles anew.
 struct MetaKernel final : c10::OperatorKernel {
   explicit MetaKernel(bridge::HostKernel host_kernel) : kernel(host_kernel) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   c10::Stack* caller_stack) const {
     c10::Stack stack = torch::jit::pop(*caller_stack, op.schema().arguments().size());
+    std::ranges::transform(stack, stack.begin(), with_concrete_sizes);
     kernel(op, stack);
     std::ranges::move(stack, std::back_inserter(*caller_stack));
   }

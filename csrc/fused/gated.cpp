@@ -14,8 +14,8 @@ struct Halves {
   Halves(const Arguments& arguments, bool gate_on_left)
       : input(arguments.floats("input")), dim(arguments["dim"].toInt()), left(gate_on_left) {
     arguments.require(input.dim() > 0, "the input must have 1 to 8 dimensions");
-    arguments.require(input.sym_size(dim) % 2 == 0, "dimension ", dim,
-                      " must have an even size, but has ", input.sym_size(dim));
+    arguments.require(input.size(dim) % 2 == 0, "dimension ", dim,
+                      " must have an even size, but has ", input.size(dim));
     const auto halves = widened(input).tensor_split(2, dim);
     gate = halves[left ? 0 : 1];
     value = halves[left ? 1 : 0];
@@ -39,7 +39,7 @@ struct Halves {
 
 c10::Stack swiglu(const Arguments& arguments) {
   const Halves x(arguments, /*gate_on_left=*/true);
-  arguments.limit(x.input.sym_numel() != 0, "empty tensors are not supported.");
+  arguments.limit(x.input.numel() != 0, "empty tensors are not supported.");
   return {x.narrowed(at::silu(x.gate).mul_(x.value))};
 }
 

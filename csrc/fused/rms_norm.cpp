@@ -18,9 +18,8 @@ at::DimVector normalised_dims(const Tensor& gamma) {
 Tensor checked_gamma(const Arguments& arguments, const Tensor& x) {
   Tensor gamma = arguments.floats("gamma");
   arguments.require(gamma.dim() >= 1 && gamma.dim() <= x.dim() &&
-                        x.sym_sizes().slice(x.dim() - gamma.dim()) == gamma.sym_sizes(),
-                    "gamma's shape ", gamma.sym_sizes(), " must be the end of the input's ",
-                    x.sym_sizes());
+                        x.sizes().slice(x.dim() - gamma.dim()) == gamma.sizes(),
+                    "gamma's shape ", gamma.sizes(), " must be the end of the input's ", x.sizes());
   return gamma;
 }
 
@@ -28,7 +27,7 @@ Tensor reciprocal_rms(const Arguments& arguments, const Tensor& x) {
   const Tensor gamma = arguments.tensor("gamma");
   return at::linalg_vector_norm(x, 2, normalised_dims(gamma), /*keepdim=*/true)
       .square_()
-      .div_(c10::Scalar(gamma.sym_numel()))
+      .div_(gamma.numel())
       .add_(arguments["epsilon"].toDouble())
       .rsqrt_();
 }
@@ -58,18 +57,18 @@ std::vector<Tensor> rms_norm_backward(const Arguments& arguments) {
   const Tensor grad_unit = grad.mul(widened(gamma));
   const Tensor along_unit = grad_unit.mul(unit).mean(normalised_dims(gamma), /*keepdim=*/true);
   return {grad_unit.addcmul_(unit, along_unit, -1).mul_(rstd).to(input.scalar_type()),
-          unit.mul_(grad).sum_to_size_symint(gamma.sym_sizes()).to(gamma.scalar_type())};
+          unit.mul_(grad).sum_to_size(gamma.sizes()).to(gamma.scalar_type())};
 }
 
 c10::Stack add_rms_norm(const Arguments& arguments) {
   const Tensor x1 = arguments.floats("x1");
   const Tensor x2 = arguments.floats("x2");
   const Tensor gamma = checked_gamma(arguments, x1);
-  arguments.require(x2.sym_sizes() == x1.sym_sizes(), "x1 and x2 must have one shape, but got ",
-                    x1.sym_sizes(), " and ", x2.sym_sizes());
+  arguments.require(x2.sizes() == x1.sizes(), "x1 and x2 must have one shape, but got ", x1.sizes(),
+                    " and ", x2.sizes());
   arguments.require(x2.dtype() == x1.dtype() && gamma.dtype() == x1.dtype(),
                     "x1, x2 and gamma must have one dtype");
-  arguments.limit(x1.sym_numel() != 0, "empty tensors are not supported.");
+  arguments.limit(x1.numel() != 0, "empty tensors are not supported.");
   const Tensor sum = widened(x1).add(widened(x2));
   c10::Stack results = normalise(arguments, sum, x1.scalar_type());
   results.emplace_back(sum.to(x1.scalar_type()));

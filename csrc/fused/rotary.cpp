@@ -31,13 +31,13 @@ void check_limits(const Arguments& arguments, const Tensor& x) {
   if (!runtime::rules().chip.family->limits_rotary_sizes) {
     return;
   }
-  arguments.limit(x.sym_size(-1) < 896, "the last dimension must be below 896.");
+  arguments.limit(x.size(-1) < 896, "the last dimension must be below 896.");
   // The layout is not given, but batch and heads are the dims along which r1 is shared.
   const Tensor r1 = arguments.tensor("r1");
-  c10::SymInt shared = 1;
+  int64_t shared = 1;
   for (int64_t dim = -2; x.dim() == 4 && r1.dim() == 4 && dim >= -4; --dim) {
-    if (r1.sym_size(dim) == 1) {
-      shared = interleaves(arguments) ? shared * x.sym_size(dim) : shared.max(x.sym_size(dim));
+    if (r1.size(dim) == 1) {
+      shared = interleaves(arguments) ? shared * x.size(dim) : std::max(shared, x.size(dim));
     }
   }
   arguments.limit(shared < 1000,
@@ -50,20 +50,18 @@ c10::Stack rotary_mul(const Arguments& arguments) {
     const Tensor factor = arguments.floats(name);
     arguments.require(factor.dtype() == input.dtype(), name, " must have the input's dtype ",
                       input.dtype(), ", but got ", factor.dtype());
-    arguments.require(factor.dim() > 0 &&
-                          at::is_expandable_to(factor.sym_sizes(), input.sym_sizes()) &&
-                          factor.sym_size(-1) == input.sym_size(-1),
-                      name, "'s shape ", factor.sym_sizes(), " must broadcast to the input's ",
-                      input.sym_sizes(), " and share its last dimension");
+    arguments.require(factor.dim() > 0 && at::is_expandable_to(factor.sizes(), input.sizes()) &&
+                          factor.size(-1) == input.size(-1),
+                      name, "'s shape ", factor.sizes(), " must broadcast to the input's ",
+                      input.sizes(), " and share its last dimension");
   }
-  arguments.require(input.sym_size(-1) % 2 == 0, "the last dimension must be even, but is ",
-                    input.sym_size(-1));
+  arguments.require(input.size(-1) % 2 == 0, "the last dimension must be even, but is ",
+                    input.size(-1));
   check_limits(arguments, input);
   const Tensor x = widened(input);
   const Tensor matrix = widened(arguments.tensor("rotate"));
-  arguments.require(
-      !matrix.defined() || (matrix.dim() == 2 && matrix.sym_size(1) == x.sym_size(-1)),
-      "rotate must be a square matrix over the last dimension");
+  arguments.require(!matrix.defined() || (matrix.dim() == 2 && matrix.size(1) == x.size(-1)),
+                    "rotate must be a square matrix over the last dimension");
   const Tensor turned = matrix.defined() ? x.matmul(matrix) : rotated(arguments, x);
   return {turned.mul_(widened(arguments.tensor("r2")))
               .addcmul_(x, widened(arguments.tensor("r1")))
@@ -78,8 +76,8 @@ std::vector<Tensor> rotary_mul_backward(const Arguments& arguments) {
   const Tensor r2 = widened(arguments.tensor("r2"));
   const Tensor grad = widened(arguments.tensor("grad"));
   return {grad.mul(r1).sub_(rotated(arguments, grad.mul(r2))).to(dtype),
-          grad.mul(x).sum_to_size_symint(r1.sym_sizes()).to(dtype),
-          rotated(arguments, x).mul_(grad).sum_to_size_symint(r2.sym_sizes()).to(dtype)};
+          grad.mul(x).sum_to_size(r1.sizes()).to(dtype),
+          rotated(arguments, x).mul_(grad).sum_to_size(r2.sizes()).to(dtype)};
 }
 
 const bool kDefined = define<rotary_mul, rotary_mul_backward>(

@@ -1,5 +1,6 @@
 #include "host/alias.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/NestedTensorImpl.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
@@ -29,6 +30,19 @@ c10::Storage empty_cpu_storage() {
 at::Tensor empty_tensor_on(c10::Storage storage, c10::DispatchKeySet keys) {
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                   caffe2::TypeMeta::Make<float>());
+}
+
+// FSDP and others free a tensor's memory by resizing its storage, and a kernel would crash on it.
+void check_has_memory(const at::Tensor& tensor) {
+  const size_t held = storage_of(*tensor.unsafeGetTensorImpl()).nbytes();
+  if (tensor.is_nested() ||
+      (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <= held) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(needed <= held, "A tensor of shape ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage was resized to ", held, ".");
 }
 
 // Asking for a mutable pointer gives copy-on-write memory its own copy.
@@ -94,6 +108,7 @@ at::Tensor alias(const at::Tensor& tensor, bool written) {
   if (!tensor.defined() || !tensor.is_privateuseone()) {
     return tensor;
   }
+  check_has_memory(tensor);
   const c10::Storage storage = empty_cpu_storage();
   point_at(*storage.unsafeGetStorageImpl(), storage_of(*tensor.unsafeGetTensorImpl()), written);
   keep_alive(*storage.unsafeGetStorageImpl(), tensor.storage());
@@ -126,6 +141,7 @@ Aliases::Slot* Aliases::find(const void* impl) {
 }
 
 at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
+  check_has_memory(tensor);
   c10::TensorImpl* source = tensor.unsafeGetTensorImpl();
   c10::StorageImpl& device_storage = storage_of(*source);
   Slot* const owner = find(&device_storage);

@@ -44,8 +44,12 @@ class WholeComposite final : public c10::OperatorKernel {
     if (!all_plain(arguments) || !all_plain(results)) {
       return;
     }
+    // No list refuses the three usual dtypes, so their nodes need no mark.
     for (const c10::IValue& result : results) {
-      policy::exempt_backward(result.toTensor(), first_node);
+      const at::ScalarType dtype = result.toTensor().scalar_type();
+      if (dtype != at::kFloat && !c10::isReducedFloatingType(dtype)) {
+        policy::exempt_backward(result.toTensor(), first_node);
+      }
     }
     if (policy::ResultRule::needed(rules) && !plan_.traits.moves) {
       apply_result_rule(rules, arguments, results);

@@ -1,4 +1,4 @@
-"""OpInfo with extreme inputs on a saturating chip: computing ops saturate, and moving ops do not."""
+"""OpInfo with extreme inputs on a saturating chip: computing ops saturate; moving ops do not."""
 
 import warnings
 
@@ -21,7 +21,8 @@ MOVING = set(
     dsplit dstack expand expand_as expand_copy fft.fftshift fft.ifftshift fill flatten flip fliplr
     flipud gather hsplit hstack index_copy index_fill index_select linalg.diagonal masked_fill
     masked_scatter masked_select meshgrid movedim msort narrow narrow_copy
-    nn.functional.channel_shuffle nn.functional.embedding nn.functional.max_unpool1d nn.functional.max_unpool2d
+    nn.functional.channel_shuffle nn.functional.embedding
+    nn.functional.max_unpool1d nn.functional.max_unpool2d
     nn.functional.max_unpool3d nn.functional.pad nn.functional.pixel_shuffle
     nn.functional.pixel_unshuffle nn.functional.unfold permute permute_copy positive ravel real
     repeat repeat_interleave reshape reshape_as resize_ resize_as_ resolve_conj resolve_neg roll

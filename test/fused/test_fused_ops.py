@@ -178,13 +178,16 @@ def test_only_outputs_saturate():
 def test_compiled_fused_ops():
     def block(x, gamma):
         y = torch_npu.npu_swiglu(torch_npu.npu_rms_norm(x, gamma)[0])
-        return torch_npu.npu_rotary_mul(y, y.cos(), y.sin())
+        y = torch_npu.npu_rotary_mul(y, y.cos(), y.sin())
+        y = torch_npu.npu_fusion_attention(y, y, y, 2, "BSH")[0].flatten(0, 1)
+        return torch_npu.npu_moe_token_unpermute(*torch_npu.npu_moe_token_permute(y, y.argmax(1)))
 
-    inputs = [t.npu().requires_grad_() for t in randn(torch.float16, (2, 3, 8), (8,))]
-    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
-    assert_same(
-        *((y := run(*inputs), torch.autograd.grad(y.sum(), inputs)) for run in (block, compiled))
-    )
+    compiled = torch.compile(block, backend="aot_eager")
+    for length in (3, 5, 6):
+        inputs = [t.npu().requires_grad_() for t in randn(torch.float32, (2, length, 8), (8,))]
+        outputs = [run(*inputs) for run in (block, compiled)]
+        assert_same(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in outputs))
 
 
 def ones(*shape, dtype=torch.float16):

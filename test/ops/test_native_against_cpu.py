@@ -161,7 +161,7 @@ def check_call(function, args, kwargs):
         assert _C.cpu_kernel_calls() == fallbacks
     for got, wanted in zip(actual, expected, strict=True):
         assert got.is_npu
-        # The CPU composes these from several ops, whose order shows in strides that address nothing.
+        # The CPU composes these from several ops, which shows in strides that address nothing.
         composed = function in (torch.isinf, torch.isfinite) or args[0].is_complex()
         assert strides(got, composed) == strides(wanted, composed)
         if wanted.dtype != torch.float8_e5m2:

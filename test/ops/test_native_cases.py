@@ -29,7 +29,7 @@ def test_extreme_of_only_infinities(dtype, length):
 @each_float
 @pytest.mark.parametrize("length", LENGTHS)
 def test_nan_wins_at_any_position(dtype, length):
-    """pytorch/pytorch#130295 and #120899, microsoft/onnxruntime#21455, PaddlePaddle/Paddle#73693."""
+    """pytorch/pytorch#130295 and #120899, microsoft/onnxruntime#21455, Paddle#73693."""
     for position, nan in itertools.product({0, length // 2, length - 1}, (NAN, -NAN)):
         host = torch.full((length,), 3, dtype=dtype)
         host[position] = nan

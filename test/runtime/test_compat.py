@@ -22,6 +22,7 @@ def test_dlpack_does_not_know_the_device():
         _compat._dlpack_device(npu([1]))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="fixed there")
 def test_default_process_group_lacks_its_default_backend():
     code = """
         import torch.distributed as dist
@@ -29,7 +30,17 @@ def test_default_process_group_lacks_its_default_backend():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).npu())
         """
-    if torch.__version__ < "2.14":
-        assert "Could not find backend type" in run_code(code, status=1).stderr
-    else:
-        run_code(code)
+    assert "Could not find backend type" in run_code(code, status=1).stderr
+
+
+def test_backward_would_use_a_device_thread():
+    code = """
+        import threading
+        torch.autograd._engine_run_backward = torch_npu_sim._compat._run_backward
+        x = torch.ones(1, device="npu", requires_grad=True)
+        x.register_hook(lambda grad: print(threading.current_thread() is threading.main_thread()))
+        with torch_npu_sim.use_chip("910A"), torch_npu_sim.trace() as t:
+            (x - 1).sqrt().backward()
+        print(x.grad.isfinite().item(), t.findings[0].location.line)
+        """
+    assert run_code(code).stdout == "False\nTrue 8\n"

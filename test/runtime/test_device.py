@@ -141,6 +141,14 @@ def test_resize_and_set_keep_data_and_views():
     assert x.set_().shape == (0,)
 
 
+def test_freed_storage_is_an_error_and_not_a_crash():
+    x = torch.ones(100, device="npu")
+    x.untyped_storage().resize_(0)
+    for use in (x.exp, x.max, x.cpu, x.zero_, x.__repr__):
+        with pytest.raises(RuntimeError, match="needs 400 bytes, but its storage was resized to 0"):
+            use()
+
+
 def test_copy_on_write():
     original = torch.ones(3, device="npu")
     lazy = original._lazy_clone()

@@ -57,7 +57,7 @@ def test_results_count_and_scratch_does_not():
 def test_memory_fraction():
     torch.npu.set_per_process_memory_fraction(2**-17, 1)
     try:
-        with pytest.raises(torch.OutOfMemoryError, match="1024.00 KiB allowed"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"1024\.00 KiB allowed"):
             allocate(MIB + 1)
     finally:
         torch.npu.set_per_process_memory_fraction(1.0, 1)

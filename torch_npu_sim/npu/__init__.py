@@ -1,7 +1,6 @@
 """`torch.npu`, which is also `torch_npu.npu`. docs/drop_in.md lists what it provides."""
 
 import sys
-from typing import NoReturn
 
 from torch_npu_sim.npu import amp, memory, random, streams, utils
 from torch_npu_sim.npu.amp import (
@@ -12,7 +11,6 @@ from torch_npu_sim.npu.amp import (
     set_autocast_enabled,
 )
 from torch_npu_sim.npu.devices import (
-    _lazy_init,
     current_device,
     device,
     device_count,
@@ -77,6 +75,8 @@ from torch_npu_sim.npu.tensor_types import (
 )
 from torch_npu_sim.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
 
+_lazy_init = init  # Torch calls this.
+
 
 def _expose_as(name: str) -> None:
     """Let `import name.amp` and the like find these very modules."""
@@ -85,8 +85,8 @@ def _expose_as(name: str) -> None:
         sys.modules[module.__name__.replace(__name__, name)] = module
 
 
-def _not_simulated(owner: str, name: str) -> NoReturn:
-    raise AttributeError(f"{owner}.{name} is not simulated by torch_npu_sim")
+def _not_simulated(owner: str, name: str) -> AttributeError:
+    return AttributeError(f"{owner}.{name} is not simulated by torch_npu_sim")
 
 
 def __getattr__(name: str) -> object:
@@ -96,4 +96,4 @@ def __getattr__(name: str) -> object:
         return is_initialized()
     if name == "default_generators":
         return tuple(random._generator(card) for card in range(device_count()))
-    _not_simulated("torch.npu", name)
+    raise _not_simulated("torch.npu", name)

@@ -24,16 +24,9 @@ def card_index(device: Device) -> int:
     return current_device() if parsed.index is None else parsed.index
 
 
-def _lazy_init() -> None:
-    """Torch calls this at the first use of the device."""
-    _C.rules()
-    # Ops finish before they return, so a device thread for backward would only add a hand-off and a
-    # second OpenMP pool that competes with the first.
-    torch.autograd.set_multithreading_enabled(False)
-
-
 def init() -> None:
-    _lazy_init()
+    """Reads the settings, as the first use of the device otherwise does."""
+    _C.rules()
 
 
 def is_initialized() -> bool:

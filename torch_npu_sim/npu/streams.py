@@ -1,4 +1,4 @@
-"""Streams and events. Every op finishes before it returns, so there is never anything to wait for."""
+"""Streams and events. Every op finishes before it returns, so there is nothing to wait for."""
 
 import contextlib
 from collections.abc import Iterator

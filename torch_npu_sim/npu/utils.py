@@ -34,7 +34,8 @@ def get_npu_overflow_flag() -> bool:
 def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warnings.warn(
-            "When soc_version >= Ascend910B1, clear_npu_overflow_flag is useless. Please remove it.",
+            "When soc_version >= Ascend910B1, clear_npu_overflow_flag is useless. "
+            "Please remove it.",
             stacklevel=2,
         )
     else:

@@ -93,7 +93,7 @@ class _Session:
             library=sources.location_of(user and library),
             module=self.modules.path(module),
             backward=backward,
-            dtype=event.dtype and str(event.dtype).removeprefix("torch."),
+            dtype=str(event.dtype).removeprefix("torch.") if event.dtype else None,
             shape=tuple(event.shape),
             elements=0 if updates_scale else event.count,
             input_range=event.input_range,

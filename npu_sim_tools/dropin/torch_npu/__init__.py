@@ -13,4 +13,4 @@ npu._expose_as("torch_npu.npu")
 def __getattr__(name: str) -> object:
     if name.startswith(("npu_", "get_npu_")) and hasattr(torch.ops.npu, name):
         return globals().setdefault(name, getattr(torch.ops.npu, name))
-    npu._not_simulated("torch_npu", name)
+    raise npu._not_simulated("torch_npu", name)

@@ -55,9 +55,7 @@ class _Generator(torch.Generator, metaclass=_GeneratorType):
 
 
 def _redirect_device_arguments() -> None:
-    factories = {
-        f.__name__ for f in _device_constructors() if getattr(torch, f.__name__, None) is f
-    }
+    factories = {f.__name__ for f in _device_constructors() if f is vars(torch).get(f.__name__, 0)}
     likes = (name for name in dir(torch) if name.endswith("_like") and name[0] != "_")
     _redirect(torch, *factories, *likes, "normal", "load", "set_default_device")
     _redirect(torch, "is_autocast_enabled", "get_autocast_dtype", "get_device_module")
@@ -71,7 +69,7 @@ def _redirect_device_arguments() -> None:
 
 def _replace_cuda_names() -> None:
     for owner in (torch.Tensor, torch.nn.Module):
-        owner.cuda = _redirected(owner.npu)  # type: ignore[union-attr]
+        owner.cuda = _redirected(owner.npu)  # type: ignore[union-attr,method-assign]
     torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
     for name, value in vars(npu).items():
         if not name.startswith("_") and callable(value) and hasattr(torch.cuda, name):

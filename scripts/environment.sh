@@ -1,0 +1,33 @@
+# Sourced by the other scripts. Enters the checkout and its virtual environment, making that first.
+#   NPU_SIM_VENV   the environment's folder (default .venv)
+#   NPU_SIM_TORCH  the torch to put in a new one (default torch==2.13.0)
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+venv=$(realpath -m "${NPU_SIM_VENV:-.venv}")
+[ -x "$venv/bin/python" ] || python3 -m venv "$venv"
+export PATH="$venv/bin:$PATH"
+export NPU_SIM_BUILD_DIR="$venv/build"
+
+if ! python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("ninja"))'; then
+  pip install --quiet 'pip>=25.1' 'setuptools>=77' cmake ninja numpy \
+    "${NPU_SIM_TORCH:-torch==2.13.0}"
+fi
+
+# The build folder is kept, so that a second call compiles only what has changed.
+install_project() {
+  echo "Building torch_npu_sim in $venv"
+  rm -rf build/lib.*
+  pip install --quiet --no-build-isolation .
+}
+
+# Without the system's GoogleTest, CMake downloads it. Where it could not, this installs Debian's.
+provide_googletest() {
+  if [ ! -d /usr/include/gtest ] && command -v apt-get >/dev/null &&
+    ! timeout 20 git ls-remote https://github.com/google/googletest.git HEAD >/dev/null 2>&1; then
+    local as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -y -qq libgtest-dev
+  fi
+}

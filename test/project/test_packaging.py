@@ -1,0 +1,46 @@
+"""Each way to install, from the committed tree into a fresh environment. Each compiles once."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+TORCH = importlib.metadata.version("torch")
+
+
+@pytest.mark.parametrize(
+    ("installer", "source"),
+    [("pip==23.2.1", "sdist"), ("pip", "git"), ("pip", "wheel"), ("uv", "git")],
+)
+def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
+    def call(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    call(sys.executable, "-m", "venv", "my venv")
+    python = tmp_path / "my venv/bin/python"
+    pip = [python, "-m", "pip"]
+    call(*pip, "install", "--upgrade", installer, f"torch=={TORCH.partition('+')[0]}")
+    call("git", "clone", ROOT, "clone")
+    target = f"git+file://{tmp_path}/clone"
+    if source == "sdist":
+        call(*pip, "install", "build")
+        call(python, "-m", "build", "--sdist", "--outdir", ".", "clone")
+        (target,) = tmp_path.glob("*.tar.gz")
+    elif source == "wheel":
+        call(*pip, "wheel", "--no-deps", "./clone")
+        (target,) = tmp_path.glob("*.whl")
+    if installer == "uv":
+        call(*pip, "install", "setuptools>=77", "cmake", "ninja")
+        call(python, "-m", "uv", "pip", "install", "--no-build-isolation", "--no-cache", target)
+    else:
+        call(*pip, "install", "--no-cache-dir", target)
+
+    assert f"Version: {TORCH}\n" in call(*pip, "show", "torch")
+    assert "65504" in call(python, ROOT / "examples/three_chips.py")
+    example = ROOT / "examples/silent_overflow.py"
+    assert "True" in call(python.with_name("npu-sim"), "run", "--soc", "910A", example)
