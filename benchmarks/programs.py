@@ -58,9 +58,7 @@ def stock_ratios() -> dict[str, float]:
     cpp_extension.load("stock_fallback", [source], ["-O2"], is_python_module=False)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     # What any backend must write for itself stays ours.
-    own = (
-        "empty|resize_|set_|as_strided|view|_reshape_alias|unfold|_local_scalar|native_batch_norm$"
-    )
+    own = "empty|resize_|set_|as_strided|view|_reshape|unfold|_local_scalar|native_batch_norm$"
     for name in torch._C._dispatch_get_all_op_names():
         bridged = has_kernel(name, "CPU") or name.startswith("aten::convolution")
         if name.startswith("aten::") and bridged and not re.match(own, name[6:]):

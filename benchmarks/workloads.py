@@ -54,9 +54,9 @@ def cnn(device: str) -> Work:
     return _training(model, torch.randn(32, 3, 32, 32), device)
 
 
-def transformer(device: str, amp: bool = False) -> Work:
+def transformer(device: str, amp: bool = False, batch: int = 8) -> Work:
     model = nn.Sequential(*(Block(256) for _ in range(4)))
-    return _training(model, torch.randn(8, 128, 256), device, amp)
+    return _training(model, torch.randn(batch, 128, 256), device, amp)
 
 
 def decoding(device: str, dtype: torch.dtype, batch: int) -> Work:

@@ -11,7 +11,7 @@ thread_local c10::Stack spare_stack;
 
 template <class Convert>
 c10::IValue map_tensors(const c10::IValue& list, const Convert& convert) {
-  c10::impl::GenericList mapped(list.toList().elementType());
+  const c10::impl::GenericList mapped(list.toList().elementType());
   mapped.reserve(list.toListRef().size());
   for (const c10::IValue& item : list.toListRef()) {
     mapped.push_back(item.isTensor() ? c10::IValue(convert(item.toTensor())) : item);
@@ -64,8 +64,8 @@ void Call::push_on_host(Plan::Kind kind, const c10::IValue& value, bool written)
     stack_.emplace_back(c10::Device(c10::kCPU));
   } else if (kind == Plan::Kind::kGenerator) {
     const bool given = !value.isNone() && value.toGenerator().defined();
-    stack_.emplace_back(
-        runtime::host_generator(given ? value.toGenerator() : runtime::default_generator(card_)));
+    stack_.emplace_back(runtime::next_host_generator(given ? value.toGenerator()
+                                                           : runtime::default_generator(card_)));
   } else {
     stack_.push_back(value);
   }

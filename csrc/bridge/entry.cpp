@@ -75,11 +75,11 @@ struct UnboxedEntry<Result(Self, Rest...)> final : Entry {
 
   Result operator()(Self self, Rest... rest) {
     const BorrowedArguments<1 + sizeof...(Rest)> arguments{{borrow(self), borrow(rest)...}};
-    Call call(plan(), arguments.values);
     if constexpr (std::is_reference_v<Result>) {
+      const Call in_place(plan(), arguments.values);
       return self;
     } else {
-      return call.take_result(0).toTensor();
+      return Call(plan(), arguments.values).take_result(0).toTensor();
     }
   }
 };

@@ -133,7 +133,7 @@ class Hccl final : public c10d::Backend {
     Reduction reduction(tensors[0], is_root ? values : values.clone(), options.reduceOp, getSize());
     c10d::ReduceOptions host_options = options;
     host_options.reduceOp = reduction.host_op;
-    WorkPtr work = gloo_->reduce(reduction.buffer, host_options);
+    const WorkPtr work = gloo_->reduce(reduction.buffer, host_options);
     return is_root ? on_device(work, tensors, [reduction] { reduction.finish(); })
                    : on_device(work, tensors);
   }

@@ -67,8 +67,8 @@ at::Generator dropout_generator(int64_t seed, int64_t offset) {
 
 int64_t draw_seed() {
   const at::Generator& generator =
-      runtime::host_generator(runtime::default_generator(host::Scope::card()));
-  const std::scoped_lock lock(generator.unsafeGetGeneratorImpl()->mutex_);
+      runtime::next_host_generator(runtime::default_generator(host::Scope::card()));
+
   return static_cast<int64_t>(generator.get<at::CPUGeneratorImpl>()->random64() >> 1);
 }
 

@@ -144,7 +144,7 @@ at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
   check_has_memory(tensor);
   c10::TensorImpl* source = tensor.unsafeGetTensorImpl();
   c10::StorageImpl& device_storage = storage_of(*source);
-  Slot* const owner = find(&device_storage);
+  const Slot* owner = find(&device_storage);
   c10::Storage shared;
   if (owner != nullptr) {
     point_at(*owner->storage.unsafeGetStorageImpl(), device_storage, written);

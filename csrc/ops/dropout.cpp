@@ -25,7 +25,7 @@ void dropout(const c10::OperatorHandle& /*op*/, c10::Stack& stack) {
   }
   const Tensor mask = at::empty_like(input, at::kBool);
   mask.view(at::kByte).bernoulli_(
-      keep, runtime::host_generator(runtime::default_generator(host::Scope::card())));
+      keep, runtime::next_host_generator(runtime::default_generator(host::Scope::card())));
   stack = {scaled_where(input, mask, keep == 0 ? 0 : 1 / keep), mask};
 }
 

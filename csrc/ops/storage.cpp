@@ -100,7 +100,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef size, optional<at::MemoryFo
     const policy::Suspension allocation_is_never_refused;
     at::native::fill_resize_deterministic_(self, old_bytes);
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's signature.
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef size,
@@ -109,8 +109,8 @@ Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArray
       (stride.data() == nullptr || stride.size() == size.size()) && size != self.sizes()) {
     reserve(storage, self.itemsize(), offset, size, stride);
   }
-  at::native::checkSetStorage(self, storage, offset, size, stride);
-  reserve(storage, self.itemsize(), offset, size, stride);
+  at::native::checkSetStorage(self, std::move(storage), offset, size, stride);
+  reserve(self.storage(), self.itemsize(), offset, size, stride);
   c10::TensorImpl& impl = *self.unsafeGetTensorImpl();
   impl.set_storage_offset(offset);
   if (stride.data() == nullptr) {

@@ -38,7 +38,7 @@ class Observer {
   virtual ~Observer() = default;
   virtual void on_event(const Event& event) = 0;
   virtual void on_op() = 0;
-  virtual void on_peak(double magnitude) = 0;
+  virtual void on_peak(double magnitude, c10::ScalarType dtype) = 0;
 };
 
 // The observer must never be destroyed: an op on another thread may still be calling it.

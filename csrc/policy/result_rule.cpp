@@ -219,7 +219,7 @@ void ResultRule::report_peak(const at::Tensor& result, double peak) {
     peak = kernels::value_range(result).high;
   }
   if (std::isfinite(peak)) {
-    observer_->on_peak(peak);
+    observer_->on_peak(peak, result.scalar_type());
   }
 }
 
@@ -245,6 +245,9 @@ void ResultRule::report_elements(Event::Kind kind, const at::Tensor& result,
       const Range so_far = event.input_range.value_or(range);
       event.input_range = Range{std::min(so_far.low, range.low), std::max(so_far.high, range.high)};
     }
+  }
+  if (kind == Event::Kind::kOverflow && result.scalar_type() == at::kHalf) {
+    observer_->on_peak(kFloat16Max, at::kHalf);
   }
   observer_->on_event(event);
 }

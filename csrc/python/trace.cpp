@@ -51,6 +51,7 @@ class Tracer final : public policy::Observer {
     owner_of_ = std::move(owner_of);
     forward_sites_.resize(kForwardSites);
     next_unseen_node = at::sequence_number::peek();
+    seen_fp16_ = false;
     policy::active_observer = this;
   }
 
@@ -84,9 +85,16 @@ class Tracer final : public policy::Observer {
     sink_(event, site.user.to_python(), site.library.to_python(), site.module, node != nullptr);
   }
 
-  void on_peak(double magnitude) override {
-    if (current_module != -1) {
-      const std::scoped_lock lock(runtime::fork_safe_mutex<Tracer>());
+  // Once a model computes in fp16, its wider results are wide on purpose and no longer count.
+  void on_peak(double magnitude, c10::ScalarType dtype) override {
+    if (current_module == -1) {
+      return;
+    }
+    const std::scoped_lock lock(runtime::fork_safe_mutex<Tracer>());
+    if (dtype == c10::kHalf && !seen_fp16_.exchange(true)) {
+      peaks_.clear();
+    }
+    if (dtype == c10::kHalf || !seen_fp16_) {
       double& peak = peaks_[current_module];
       peak = std::max(peak, magnitude);
     }
@@ -145,6 +153,7 @@ class Tracer final : public policy::Observer {
   std::unordered_map<PyObject*, Owner> owners_;
   std::vector<ForwardSite> forward_sites_;
   std::unordered_map<int, double> peaks_;
+  std::atomic<bool> seen_fp16_ = false;
 };
 
 }  // namespace

@@ -45,7 +45,8 @@ class Block {
   Block(size_t bytes, c10::DeviceIndex card) : entry_(entry_for(bytes)), card_(card) {
     const size_t capacity = rules().capacity;
     if (!with_ledger(card, [&](Ledger& ledger) {
-          const bool injected = allocations_until_failure >= 0 && allocations_until_failure-- == 0;
+          const bool injected = allocations_until_failure == 0;
+          allocations_until_failure -= allocations_until_failure >= 0 ? 1 : 0;
           return !injected && ledger.charge(entry_, capacity);
         })) {
       throw_out_of_memory(entry_, card);

@@ -1,7 +1,10 @@
 #include "runtime/generator.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 
+#include <atomic>
+#include <cstring>
 #include <vector>
 
 #include "chip/settings.h"
@@ -10,46 +13,84 @@
 namespace npu_sim::runtime {
 namespace {
 
+// PyTorch expects offsets to be multiples of 4.
+constexpr uint64_t kOffsetPerOp = 4;
+
+struct State {
+  uint64_t seed;
+  uint64_t offset;
+};
+
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator(c10::DeviceIndex card, at::Generator host)
+  Generator(c10::DeviceIndex card, State state)
       : GeneratorImpl(c10::Device(kNpu, card), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        host_(std::move(host)) {}
+        seed_(state.seed),
+        offset_(state.offset) {}
 
-  const at::Generator& host() const { return host_; }
+  State advance() { return {seed_, offset_.fetch_add(kOffsetPerOp)}; }
 
-  void set_current_seed(uint64_t seed) override { locked()->set_current_seed(seed); }
-  uint64_t current_seed() const override { return locked()->current_seed(); }
-  uint64_t seed() override { return locked()->seed(); }
-  void set_state(const c10::TensorImpl& state) override { locked()->set_state(state); }
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return locked()->get_state(); }
+  void set_current_seed(uint64_t seed) override {
+    seed_ = seed;
+    offset_ = 0;
+  }
+  uint64_t current_seed() const override { return seed_; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return seed_;
+  }
+  void set_offset(uint64_t offset) override { offset_ = offset; }
+  uint64_t get_offset() const override { return offset_; }
 
-  // Pickling a generator stores an offset beside the state, and the state already says it all.
-  uint64_t get_offset() const override { return 0; }
-  void set_offset(uint64_t offset) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        offset == 0, "Generator offsets are not simulated; use get_state and set_state.");
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size: expected ", sizeof(State),
+                " bytes, but got ", bytes.numel());
+    State state{};
+    std::memcpy(&state, bytes.data(), sizeof(State));
+    seed_ = state.seed;
+    offset_ = state.offset;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const State state{seed_, offset_};
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof(State));
+    return bytes.getIntrusivePtr();
+  }
+
+ protected:
+  Generator* clone_impl() const override {
+    return new Generator(device().index(), {seed_, offset_});
   }
 
  private:
-  // Kernels lock the host generator, not this one.
-  struct Locked {
-    std::scoped_lock<std::mutex> lock;
-    c10::GeneratorImpl* host;
-    c10::GeneratorImpl* operator->() const { return host; }
-  };
-
-  Locked locked() const {
-    c10::GeneratorImpl* host = host_.unsafeGetGeneratorImpl();
-    return {std::scoped_lock(host->mutex_), host};
-  }
-
-  Generator* clone_impl() const override {
-    return new Generator(device().index(), at::Generator(locked()->clone()));
-  }
-
-  at::Generator host_;
+  std::atomic<uint64_t> seed_;
+  std::atomic<uint64_t> offset_;
 };
+
+// The output function of SplitMix64.
+uint64_t mix(uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
+  return bits ^ (bits >> 31);
+}
+
+// The engine's own seeding takes only 32 bits, and longer than a tiny op.
+at::mt19937 engine_for(State state) {
+  static const at::mt19937 prototype;
+  at::mt19937_data_pod data = prototype.data();
+  const uint64_t key = mix(mix(state.seed) + state.offset);
+  for (size_t i = 0; i < data.state_.size(); i += 2) {
+    const uint64_t bits = mix(key + i * 0x9E3779B97F4A7C15);
+    std::memcpy(&data.state_[i], &bits, sizeof(bits));
+  }
+  data.left_ = static_cast<int>(data.state_.size()) + 1;  // These words are the first outputs.
+  data.next_ = 0;
+  at::mt19937 engine = prototype;
+  engine.set_data(data);
+  return engine;
+}
 
 }  // namespace
 
@@ -66,14 +107,24 @@ const at::Generator& default_generator(c10::DeviceIndex card) {
 }
 
 at::Generator new_generator(c10::DeviceIndex card) {
-  return at::make_generator<Generator>(card, at::detail::createCPUGenerator());
+  return at::make_generator<Generator>(card, State{c10::default_rng_seed_val, 0});
 }
 
-const at::Generator& host_generator(const at::Generator& generator) {
+const at::Generator& next_host_generator(const at::Generator& generator) {
   TORCH_CHECK(generator.device().type() == kNpu,
               "Expected a 'npu' device type for generator but found '", generator.device().type(),
               "'");
-  return generator.get<Generator>()->host();
+  thread_local const at::Generator host = at::detail::createCPUGenerator();
+  auto* cpu = host.get<at::CPUGeneratorImpl>();
+  const State state = generator.get<Generator>()->advance();
+  if (state.offset == 0) {
+    cpu->set_current_seed(state.seed);  // So the first op after seeding can be checked on the CPU.
+  } else {
+    cpu->set_engine(engine_for(state));
+    cpu->set_next_float_normal_sample(std::nullopt);
+    cpu->set_next_double_normal_sample(std::nullopt);
+  }
+  return host;
 }
 
 }  // namespace npu_sim::runtime

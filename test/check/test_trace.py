@@ -34,7 +34,10 @@ def test_overflow_is_found_once_with_its_place(chip):
     assert (finding.location.file, finding.location.source) == (__file__, "return self.stages(x)")
     assert finding.library.file.endswith("linear.py")
     assert finding.module == "Amplifier.stages.1"
-    assert t.magnitudes.by_module["Amplifier.stages.0"] == [1000] * 3
+    assert t.magnitudes.by_module == {
+        "Amplifier.stages.0": [1000] * 3,
+        "Amplifier.stages.1": [65504] * 3,
+    }
 
 
 def test_backward_op_points_to_its_forward_line():
@@ -91,7 +94,7 @@ def test_healthy_training_has_no_findings_and_the_same_results(chip, saturate, s
         traced = train()
     assert t.findings == []
     assert t.caught
-    assert max(max(peaks) for peaks in t.magnitudes.by_module.values()) < 1000
+    assert 1 < max(max(peaks) for peaks in t.magnitudes.by_module.values()) < 1000
     assert_same(traced, train())
 
 

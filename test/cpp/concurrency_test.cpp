@@ -53,7 +53,7 @@ TEST(Concurrency, AccountsAddUp) {
 struct Counter final : policy::Observer {
   void on_event(const policy::Event& event) override { overflowed_elements += event.count; }
   void on_op() override {}
-  void on_peak(double /*magnitude*/) override {}
+  void on_peak(double /*magnitude*/, c10::ScalarType /*dtype*/) override {}
 
   std::atomic<int64_t> overflowed_elements = 0;
 };

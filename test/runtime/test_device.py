@@ -110,6 +110,15 @@ def test_each_card_has_its_own_random_stream(draw):
     assert_same(draw("npu:1"), first)
 
 
+def test_successive_ops_draw_independent_uniform_numbers():
+    draws = torch.stack([torch.rand(1000, device="npu") for _ in range(200)]).cpu()
+    # Each bound is over five standard deviations.
+    assert abs(draws.mean() - 1 / 2) < 0.004
+    assert abs(draws.var() - 1 / 12) < 0.001
+    assert (draws.corrcoef() - torch.eye(200)).abs().max() < 0.18
+    assert torch.npu.get_rng_state().view(torch.int64).tolist() == [0, 4 * 200]
+
+
 def test_explicit_generators():
     generator = torch.Generator("npu").manual_seed(3)
     twins = [generator.clone_state(), pickle.loads(pickle.dumps(generator))]

@@ -86,7 +86,7 @@ void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_col
 template <class Lane>
 int64_t join_short_rows(Lane* out, const Lane* in, Strides from, int64_t rows, int64_t columns) {
   using V = Vector<Lane, 16 / sizeof(Lane)>;
-  const int64_t safe_rows = larger<int64_t>(rows - kLanesOf<V>, 0);
+  const auto safe_rows = larger<int64_t>(rows - kLanesOf<V>, 0);
   for (int64_t row = 0; row < safe_rows; ++row, in += from.row) {
     store(out + row * columns, from.column == 0 ? splat<V>(*in) : load<V>(in));
   }

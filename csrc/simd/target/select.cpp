@@ -83,7 +83,7 @@ void select(Type type, Selection selection, const Block& operands, bool saturate
   block.inputs[2] = block.inputs[selection == kClamp ? 2 : 1];
   with_order(type, [&]<class O>(O order) {
     const auto run = [&](auto choose) { select_with(order, block, saturate, choose); };
-    const auto run_toward = [&]<Extreme kExtreme>(bool skips_nan) {
+    const auto run_toward = [&]<Extreme kExtreme>([[maybe_unused]] bool skips_nan) {
       if constexpr (O::kFloat) {
         if (skips_nan) {
           return run([=](auto a, auto b, auto) {

@@ -41,5 +41,9 @@ for parallelise, norm in ((distributed_data_parallel, nn.BatchNorm1d), (sharded,
     for got, wanted in zip(model.state_dict().values(), host.state_dict().values(), strict=True):
         whole = got.full_tensor() if hasattr(got, "full_tensor") else got
         torch.testing.assert_close(whole.cpu(), wanted)
+# A model too large for one card is built without memory, and initialised once it is sharded.
+layer = fully_shard(nn.Linear(4, 4, device="meta")).to_empty(device="npu")
+layer.reset_parameters()
+assert len(layer.weight.full_tensor().unique()) == 16
 print(f"rank {dist.get_rank()} finished")
 dist.destroy_process_group()
