@@ -42,16 +42,16 @@ class Result:
         return f"{self.case} (us: {times})"
 
 
-def first_tensor(result: object) -> torch.Tensor:
-    return result[0] if isinstance(result, tuple) else result
+def as_tuple(result: object) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def backward_of(work: Callable[[], object], inputs: list[torch.Tensor]) -> Work:
     for tensor in inputs:
         tensor.requires_grad_()
-    output = first_tensor(work())
-    grad = torch.ones_like(output)
-    return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True)
+    outputs = [output for output in as_tuple(work()) if output.requires_grad]
+    grads = list(map(torch.ones_like, outputs))
+    return lambda: torch.autograd.grad(outputs, inputs, grads, retain_graph=True)
 
 
 def measure(case: Case, with_peers: bool, backward: bool = False) -> Result:
@@ -60,10 +60,7 @@ def measure(case: Case, with_peers: bool, backward: bool = False) -> Result:
     with chip:
         inputs = {device: case.make_inputs(device) for device in ("npu", "cpu")}
         rivals = {device: functools.partial(op.torch, *x, *dim) for device, x in inputs.items()}
-        outputs = rivals["npu"]()
-        outputs = outputs if isinstance(outputs, tuple) else [outputs]
-        traffic = sum(tensor.nbytes for tensor in [*inputs["cpu"], *outputs])
-        del outputs
+        traffic = sum(tensor.nbytes for tensor in [*inputs["cpu"], *as_tuple(rivals["npu"]())])
         if backward:
             rivals = {device: backward_of(rivals[device], inputs[device]) for device in rivals}
         elif with_peers:
@@ -105,6 +102,8 @@ def summarise(title: str, results: list[Result], worst: int) -> None:
     )
     print(f"Over the fastest peer: {geometric_mean(r.over_fastest for r in large):.2f}x")
     print(f"  in fp32 alone:       {geometric_mean(r.over_fastest for r in fp32):.2f}x")
+    computing = [r for r in large if r.case.op != "unbind"]
+    print(f"  without unbind:      {geometric_mean(r.over_fastest for r in computing):.2f}x")
     print(f"Over PyTorch CPU:      {geometric_mean(r.over_cpu for r in large):.2f}x")
     print(f"Slower than it by over 10%, at any size: {sum(r.over_cpu < 1 / 1.1 for r in results)}")
     list_worst("Worst against PyTorch CPU", results, lambda r: r.over_cpu, worst)

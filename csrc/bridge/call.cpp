@@ -32,6 +32,9 @@ Call::Call(const Plan& plan, Arguments arguments)
   }
 
   const host::Scope scope(card_);
+  if (plan.read_only) {
+    aliases_->set_read_only();
+  }
   for (size_t i = 0; i < arguments.size(); ++i) {
     push_on_host(plan.arguments[i].kind, arguments[i], is_written(plan, arguments, i));
   }

@@ -87,6 +87,7 @@ Plan::Plan(const c10::OperatorHandle& handle, HostKernel host_kernel)
       kernel(host_kernel),
       traits(c10::toString(handle.operator_name()), handle.hasTag(at::Tag::pointwise)),
       returns(handle.schema().returns().size()),
+      read_only(!handle.schema().is_mutable()),
       written_mask(written_mask_of(handle.schema(), traits.base)) {
   const c10::FunctionSchema& schema = handle.schema();
   const bool batch_norm = traits.base == "native_batch_norm" ||

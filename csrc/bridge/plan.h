@@ -42,6 +42,7 @@ struct Plan {
   policy::OpTraits traits;
   std::vector<Argument> arguments;
   size_t returns;
+  bool read_only;
   WrittenMask written_mask;
 
   // Positions of the arguments that change what an op reads or writes.

@@ -14,7 +14,7 @@ namespace npu_sim::host {
 namespace {
 
 constexpr size_t kScannedSlots = 16;
-constexpr size_t kKeptSlots = 256;
+constexpr size_t kKeptSlots = 4096;
 constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
 
 thread_local std::unique_ptr<Aliases> spare_aliases;
@@ -144,7 +144,8 @@ at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
   check_has_memory(tensor);
   c10::TensorImpl* source = tensor.unsafeGetTensorImpl();
   c10::StorageImpl& device_storage = storage_of(*source);
-  const Slot* owner = find(&device_storage);
+  const bool tracks_sharing = used_ < kScannedSlots || !read_only_;
+  const Slot* owner = tracks_sharing ? find(&device_storage) : nullptr;
   c10::Storage shared;
   if (owner != nullptr) {
     point_at(*owner->storage.unsafeGetStorageImpl(), device_storage, written);
@@ -158,7 +159,7 @@ at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
   Slot& slot = take_slot();
   slot.source = source;
   slot.written = written;
-  if (used_ > kScannedSlots) {
+  if (used_ > kScannedSlots && tracks_sharing) {
     index_.emplace(source, used_ - 1);
     index_.emplace(&device_storage, used_ - 1);
   }
@@ -264,9 +265,12 @@ void Aliases::release() {
       slot = {};
     }
   }
+  read_only_ = false;
   if (!index_.empty()) {
-    index_ = {};
-    slots_.resize(std::min(slots_.size(), kKeptSlots));
+    index_ = decltype(index_)();
+  }
+  if (slots_.size() > kKeptSlots) {
+    slots_.resize(kKeptSlots);
   }
 }
 

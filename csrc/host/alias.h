@@ -17,6 +17,9 @@ at::Tensor alias(const at::Tensor& tensor, bool written);
 // building two tensors costs as much as a tiny op.
 class Aliases {
  public:
+  // For a call that writes to no argument: past the first few tensors, sharing is not looked for.
+  void set_read_only() { read_only_ = true; }
+
   // `tensor` must outlive release().
   at::Tensor borrow(const at::Tensor& tensor, bool written);
 
@@ -42,6 +45,7 @@ class Aliases {
 
   std::vector<Slot> slots_;
   size_t used_ = 0;
+  bool read_only_ = false;
   std::unordered_map<const void*, size_t> index_;  // Of the slots past those that find() scans.
 };
 

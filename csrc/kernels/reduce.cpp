@@ -90,9 +90,10 @@ void for_each_offset(c10::ArrayRef<Axis> axes, const Visit& visit, int64_t in = 
 
 void solve(Problem problem);
 
-// Reduces `near` into scratch and then `far` from there. A `tail` shorter than `near` is what is
-// left of a split axis, and takes the last place along far[0].
-void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t tail = 0) {
+// Reduces `near` into scratch and then `far` from there. One place along `far` is `index_step`
+// elements. A `tail` shorter than `near` is what is left of a split axis, and takes the last place.
+void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t index_step,
+                         int64_t tail = 0) {
   Problem stage = problem;
   stage.reduced = {near};
   stage.writes_scratch = true;
@@ -148,7 +149,7 @@ void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int
         winner /= far[i].size;
       }
       in += winner * last.reduced.back().in_stride;
-      indices[out] = indices[out] * near.size + near_indices[in];
+      indices[out] = indices[out] * index_step + near_indices[in];
     });
   }
 }
@@ -156,7 +157,7 @@ void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int
 void solve_in_chunks(const Problem& problem, int64_t chunk) {
   const Axis whole = problem.reduced[0];
   solve_in_two_stages(problem, {chunk, whole.in_stride, 0},
-                      {{at::divup(whole.size, chunk), chunk * whole.in_stride, 0}},
+                      {{at::divup(whole.size, chunk), chunk * whole.in_stride, 0}}, chunk,
                       whole.size % chunk);
 }
 
@@ -218,7 +219,10 @@ void run_on_threads(const Problem& problem, bool columns, int64_t threads) {
   const Axis reduced = problem.reduced[0];
   const bool cuts_rows = columns && shared == 0 && kept[0].in_stride < reduced.in_stride;
   if ((!merit(kept[shared]).first || cuts_rows) && reduced.size >= 64 * threads) {
-    solve_in_chunks(problem, at::divup(reduced.size, threads));
+    // Shares overlap by the remainder, so that they are all one length.
+    const int64_t step = reduced.size / threads;
+    solve_in_two_stages(problem, {step + reduced.size % threads, reduced.in_stride, 0},
+                        {{threads, step * reduced.in_stride, 0}}, step);
     return;
   }
   at::parallel_for(
@@ -242,7 +246,7 @@ void solve(Problem problem) {
                      : std::ranges::max_element(far, {}, &Axis::size);
     const Axis chosen = *near;
     far.erase(near);
-    solve_in_two_stages(problem, chosen, far);
+    solve_in_two_stages(problem, chosen, far, chosen.size);
     return;
   }
   if (problem.reduced.empty() || problem.reduced[0].in_stride == 0) {
@@ -251,7 +255,7 @@ void solve(Problem problem) {
 
   const Axis reduced = problem.reduced[0];
   if (splits_short_columns(problem)) {
-    solve_in_two_stages(problem, reduced, {kSingle});
+    solve_in_two_stages(problem, reduced, {kSingle}, reduced.size);
     return;
   }
   const auto column_axis = choose_column_axis(problem);

@@ -1,7 +1,6 @@
 #include "kernels/tiling.h"
 
 #include <ATen/Parallel.h>
-#include <unistd.h>
 
 #include <algorithm>
 
@@ -13,6 +12,8 @@ namespace {
 constexpr int kSlots = LoopNest::kSlots;
 constexpr int64_t kBufferBytes = 8192;
 constexpr int64_t kCacheLine = 64;
+// Not read from the host: a server reports the cache of all its cores, and a few get only a share.
+constexpr int64_t kBeyondCacheBytes = 48 << 20;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
 // A tile is `columns` along dim 0 by `rows` along `row_dim`, and becomes one block.
@@ -72,7 +73,7 @@ Tiling choose_tiling(const LoopNest& nest) {
     joins_freely &= row_stride == 0 || row_stride == width * strides[slot];
     tiling.packs |= strides[slot] > 1;
   }
-  const bool long_tile = nest.dims[tiling.row_dim].size * width > 2 * capacity;
+  const bool long_tile = nest.dims[tiling.row_dim].size * width > 16 * capacity;
   tiling.joins_rows =
       tiling.row_dim != 0 && width * nest.input_bytes < (joins_freely && long_tile ? 256 : 16);
   tiling.packs |= tiling.joins_rows;
@@ -186,11 +187,6 @@ class TileWalker {
   alignas(kCacheLine) std::array<std::array<char, kBufferBytes>, kSlots> buffers_;
 };
 
-bool exceeds_cache(int64_t bytes) {
-  static const int64_t cache = std::max<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE), 32 << 20);
-  return bytes > cache + cache / 2;
-}
-
 // The common cases need no tiles: one block in all, or one row for each thread.
 bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit visit) {
   const LoopNest::Dim& across = nest.dims[0];
@@ -208,7 +204,7 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
                       .columns = end - begin,
                       .out = nest.data[0] + begin * nest.output_bytes,
                       .out_row_stride = down.strides[0],
-                      .exceeds_cache = !small && !in_place && exceeds_cache(traffic)};
+                      .exceeds_cache = !in_place && traffic > kBeyondCacheBytes};
     for (int slot = 1; slot <= nest.inputs; ++slot) {
       block.inputs[slot - 1] = {nest.data[slot] + begin * across.strides[slot] * nest.input_bytes,
                                 down.strides[slot], across.strides[slot] == 0};

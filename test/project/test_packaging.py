@@ -1,6 +1,7 @@
 """Each way to install, from the committed tree into a fresh environment. Each compiles once."""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 
@@ -11,15 +12,16 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 TORCH = importlib.metadata.version("torch")
+ENVIRONMENT = {name: value for name, value in os.environ.items() if "NPU_SIM" not in name}
 
 
 @pytest.mark.parametrize(
     ("installer", "source"),
-    [("pip==23.2.1", "sdist"), ("pip", "git"), ("pip", "wheel"), ("uv", "git")],
+    [("pip==23.2.1", "sdist"), ("pip", "git"), ("pip", "wheel"), ("pip", "folder"), ("uv", "git")],
 )
 def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
     def call(*command):
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+        return subprocess.check_output(command, cwd=tmp_path, env=ENVIRONMENT, text=True)
 
     call(sys.executable, "-m", "venv", "my venv")
     python = tmp_path / "my venv/bin/python"
@@ -31,6 +33,8 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
         call(*pip, "install", "build")
         call(python, "-m", "build", "--sdist", "--outdir", ".", "clone")
         (target,) = tmp_path.glob("*.tar.gz")
+    elif source == "folder":
+        target = "./clone"
     elif source == "wheel":
         call(*pip, "wheel", "--no-deps", "./clone")
         (target,) = tmp_path.glob("*.whl")
@@ -44,3 +48,9 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
     assert "65504" in call(python, ROOT / "examples/three_chips.py")
     example = ROOT / "examples/silent_overflow.py"
     assert "True" in call(python.with_name("npu-sim"), "run", "--soc", "910A", example)
+
+
+def test_example_script_on_a_fresh_clone(tmp_path):
+    subprocess.run(["git", "clone", ROOT, tmp_path], check=True)
+    output = subprocess.check_output(tmp_path / "scripts/example", env=ENVIRONMENT, text=True)
+    assert output.splitlines()[-1].startswith("Ascend950")

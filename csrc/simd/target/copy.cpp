@@ -43,6 +43,10 @@ NPU_SIM_INLINE void copy_line(Lane* out, int64_t out_stride, const Lane* in, int
     if (out_stride == 1 && in_stride > 1 && in_stride <= kLongestShuffledStride<Lane>) {
       done = pack_by_shuffling(out, in, in_stride, count);
     }
+  } else if (out_stride == 1 && in_stride == 2) {
+    for (; done < count; ++done) {
+      out[done] = in[2 * done];  // With a constant stride, the compiler finds the shuffles.
+    }
   }
 #pragma GCC unroll 4
   for (; done < count; ++done) {

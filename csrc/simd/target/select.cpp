@@ -51,6 +51,7 @@ template <class V, Repeats kRepeats, class O, class Choose>
     // The two ends overlap the aligned vectors between them, which in place destroy their operands.
     const V head = result(0);
     const V tail = result(last);
+#pragma GCC unroll 2
     for (int64_t at = to_next_vector<V>(out); at < last; at += kLanes) {
       store(out + at, result(at), streams);
     }
