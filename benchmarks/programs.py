@@ -98,9 +98,8 @@ def rules() -> None:
             with chip, torch_npu_sim.trace() if mode == "traced" else contextlib.nullcontext():
                 seconds = race({mode: work}, rounds=1, seconds=0.02)[mode]
             best[mode] = min(seconds, best.get(mode, seconds))
-        print(
-            f"{name:28} {best['saturation'] / best['plain']:8.2f} {best['traced'] / best['plain']:8.2f}"
-        )
+        saturation, traced = (best[mode] / best["plain"] for mode in ("saturation", "traced"))
+        print(f"{name:28} {saturation:8.2f} {traced:8.2f}")
 
 
 def calls() -> None:

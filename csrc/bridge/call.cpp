@@ -76,8 +76,8 @@ void Call::push_on_host(Plan::Kind kind, const c10::IValue& value, bool written)
 
 void Call::run_under_result_rule(const runtime::Rules& rules) {
   policy::ResultRule rule(plan_.traits, rules, card_);
-  const c10::SmallVector<c10::IValue, 8> arguments(stack_.begin(),
-                                                   stack_.end());  // The kernel consumes them.
+  // A copy, since the kernel consumes the stack.
+  const c10::SmallVector<c10::IValue, 8> arguments(stack_.begin(), stack_.end());
   add_operands(rule, plan_, arguments);
   plan_.kernel(plan_.op, stack_);
 

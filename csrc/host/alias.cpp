@@ -5,8 +5,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 
-#include <cstring>
-
 #include "runtime/allocator.h"
 #include "runtime/device.h"
 
@@ -213,8 +211,7 @@ at::Tensor Aliases::adopt(at::Tensor result, c10::DeviceIndex card) {
   }
   TORCH_CHECK_NOT_IMPLEMENTED(
       result.layout() == c10::kStrided && !result.is_quantized(),
-      "The npu simulator supports only dense (strided) tensors, but this op "
-      "makes a ",
+      "The npu simulator supports only dense (strided) tensors, but this op makes a ",
       result.is_quantized() ? "quantized" : c10::str(result.layout()), " one. Run it on the CPU.");
   c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
   c10::StorageImpl& storage = storage_of(impl);

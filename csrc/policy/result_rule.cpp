@@ -92,7 +92,8 @@ void ResultRule::add_operand(const at::Tensor& tensor, bool overwritten) {
     add_operand(tensor.item());
     return;
   }
-  Operand operand{.values = components(tensor)};
+  Operand operand{.values = components(tensor),
+                  .per_element = op_.pointwise && !tensor.is_complex()};
   const c10::ScalarType dtype = operand.values.scalar_type();
   if (!kernels::has_float_loops(dtype)) {
     return;
@@ -121,12 +122,11 @@ void ResultRule::apply(const at::Tensor& result, const std::function<at::Tensor(
     return;
   }
   if (result.is_complex() || result.is_nested()) {
-    // Operands no longer line up with the result's elements.
-    const OpTraits as_whole(op_.name);
-    ResultRule whole(as_whole, rules_, card_);
-    whole.operands_ = operands_;
-    whole.apply(result.is_nested() ? result.values() : components(result),
-                written ? [&] { return written().unsqueeze(-1); } : written);
+    for (Operand& operand : operands_) {
+      operand.per_element = false;
+    }
+    apply(result.is_nested() ? result.values() : components(result),
+          written ? [&] { return written().unsqueeze(-1); } : written);
     return;
   }
   if (!kernels::has_float_loops(result.scalar_type())) {
@@ -183,7 +183,7 @@ at::Tensor ResultRule::where_operands_finite() {
     if (is_finite(range_of(operand))) {
       continue;
     }
-    if (!op_.pointwise || operand.is_number) {
+    if (!operand.per_element) {
       return everywhere(false);
     }
     finite = finite.bitwise_and(where_class(operand.values, FloatClass::kFinite));
@@ -205,7 +205,7 @@ at::Tensor ResultRule::where_operands_mask() {
       continue;
     }
     const at::Tensor here = operand.values.le(ceiling).view(at::kByte);
-    masked = masked.bitwise_or(op_.pointwise ? here : everywhere(any(here)));
+    masked = masked.bitwise_or(operand.per_element ? here : everywhere(any(here)));
   }
   return masked;
 }

@@ -53,6 +53,7 @@ class ResultRule {
     at::Tensor values;  // Undefined for a number, and for overwritten values that were ordinary.
     std::optional<kernels::Range> range;
     bool is_number = false;
+    bool per_element = false;  // Its elements line up with the result's.
   };
 
   static const kernels::Range& range_of(Operand& operand);

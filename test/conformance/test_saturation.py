@@ -28,7 +28,8 @@ MOVING = set(
     repeat repeat_interleave reshape reshape_as resize_ resize_as_ resolve_conj resolve_neg roll
     rot90 select select_scatter slice slice_scatter sort split split_with_sizes
     split_with_sizes_copy squeeze squeeze_copy stack t t_copy take take_along_dim tensor_split tile
-    topk transpose transpose_copy tril triu unbind unbind_copy unflatten unfold unfold_copy unique
+    topk transpose transpose_copy tril triu imag view_as_real
+    unbind unbind_copy unflatten unfold unfold_copy unique
     unique_consecutive unsafe_chunk unsafe_split unsqueeze unsqueeze_copy view view_as
     view_as_complex view_copy vsplit vstack where
     """.split()  # noqa: SIM905
@@ -46,6 +47,7 @@ PARTIAL_IN_PLACE = {
 }
 PARTIAL = PARTIAL_IN_PLACE | {
     "bfloat16",
+    "cfloat",
     "diff",
     "float",
     "half",
@@ -125,6 +127,7 @@ def test_extreme_inputs(op):
     for chip, dtype, saturated in [
         ("Ascend910A", torch.float32, (torch.float16, torch.float32)),
         ("Ascend910A", torch.float16, (torch.float16, torch.float32)),
+        ("Ascend910A", torch.complex64, (torch.complex64, torch.float32)),
         ("A2", torch.bfloat16, (torch.float16, torch.bfloat16)),
     ]:
         if dtype not in op.supported_dtypes("cpu"):

@@ -87,6 +87,10 @@ class TestOn910A:
         npu([1, 40000]).add_(npu([-INF, 40000]))
         assert flag()
 
+    def test_complex_operand_with_a_real_result(self):
+        assert npu([INF, 3 + 4j, 0], torch.complex64).abs().tolist() == [torch.finfo().max, 5, 0]
+        assert not flag()
+
     def test_stored_bits_decide_classes_and_indices(self):
         stored = npu([MAX, INF, NAN])
         assert stored.isfinite().tolist() == [True, False, False]

@@ -20,12 +20,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
-    for page in PAGES:
-        found = re.findall(
-            rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-        )
-        for number, block in enumerate(found):
-            yield pytest.param(block, id=f"{page.stem}-{number}")
+    fenced = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(fenced.findall(page.read_text()))
+    ]
 
 
 @pytest.mark.parametrize("code", blocks("python"))

@@ -35,12 +35,13 @@ def test_default_process_group_lacks_its_default_backend():
 
 def test_backward_would_use_a_device_thread():
     code = """
-        import threading
+        import os, threading
         torch.autograd._engine_run_backward = torch_npu_sim._compat._run_backward
         x = torch.ones(1, device="npu", requires_grad=True)
         x.register_hook(lambda grad: print(threading.current_thread() is threading.main_thread()))
         with torch_npu_sim.use_chip("910A"), torch_npu_sim.trace() as t:
             (x - 1).sqrt().backward()
-        print(x.grad.isfinite().item(), t.findings[0].location.line)
+        print(x.grad.isfinite().item(), t.findings[0].location.line, flush=True)
+        os._exit(0)  # Torch's thread may still want the GIL, and abort the exit.
         """
     assert run_code(code).stdout == "False\nTrue 8\n"

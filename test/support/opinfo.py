@@ -23,11 +23,13 @@ DENSE_OPS = [
 
 def entries(salt, skipped=()):
     """Every entry as a parameter. Those outside a seeded share are marked slow."""
-    for op in DENSE_OPS:
-        name = op.full_name
-        if name not in skipped:
-            quick = zlib.crc32(f"{salt} {name}".encode()) / 2**32 < QUICK_SHARE
-            yield pytest.param(op, id=name, marks=[] if quick else [pytest.mark.slow])
+
+    def marks(op):
+        quick = zlib.crc32(f"{salt} {op.full_name}".encode()) / 2**32 < QUICK_SHARE
+        return [] if quick else [pytest.mark.slow]
+
+    chosen = (op for op in DENSE_OPS if op.full_name not in skipped)
+    return [pytest.param(op, id=op.full_name, marks=marks(op)) for op in chosen]
 
 
 def tensors_in(tree):
