@@ -75,7 +75,7 @@ void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_col
 #pragma GCC unroll 16
         for (int i = 0; i < kSide; ++i) {
           block[side ^ 1][i] = pick_lanes(block[side][i / 2], block[side][i / 2 + kSide / 2],
-                                          low_picks + static_cast<Lane>(i % 2 * kSide / 2));
+                                          low_picks + splat<V>(i % 2 * kSide / 2));
         }
       }
       for (int i = 0; i < kSide; ++i) {
