@@ -31,7 +31,7 @@ struct Order {
   // One less than the bits of an infinity is the largest finite value of that sign.
   template <class V>
   [[nodiscard]] NPU_SIM_INLINE V saturated(V bits) const {
-    const V clipped = (bits & kMagnitude) == infinity ? bits - 1 : bits;
+    const V clipped = (bits & kMagnitude) == infinity ? as<V>(as<UnsignedOf<V>>(bits) - 1) : bits;
     return is_nan(bits) ? V{} : clipped;
   }
 
