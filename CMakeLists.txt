@@ -23,7 +23,8 @@ include_directories(csrc)
 set(simd_optimisation -O3)
 if(NPU_SIM_SANITIZE)
   set(simd_optimisation -O1)
-  add_compile_options(-fsanitize=${NPU_SIM_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${NPU_SIM_SANITIZE} -fno-sanitize-recover=all -O1 -g1
+                      -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=${NPU_SIM_SANITIZE})
 endif()
 
