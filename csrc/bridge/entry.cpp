@@ -78,8 +78,11 @@ struct UnboxedEntry<Result(Self, Rest...)> final : Entry {
     if constexpr (std::is_reference_v<Result>) {
       const Call in_place(plan(), arguments.values);
       return self;
-    } else {
+    } else if constexpr (std::is_same_v<Result, Tensor>) {
       return Call(plan(), arguments.values).take_result(0).toTensor();
+    } else {
+      Call call(plan(), arguments.values);
+      return {call.take_result(0).toTensor(), call.take_result(1).toTensor()};
     }
   }
 };
@@ -90,26 +93,36 @@ c10::KernelFunction make_unboxed(const c10::OperatorHandle& op, HostKernel kerne
       std::make_unique<UnboxedEntry<Signature>>(op, kernel));
 }
 
-// One letter per argument: Tensor, Scalar, their optional forms in lower case, and '?' for others.
+// Tensor, Scalar, Int, Bool or List of ints; lower case if optional, and '!' if written or viewed.
+char letter_of(const c10::Argument& argument) {
+  const auto optional = argument.real_type()->cast<c10::OptionalType>();
+  const c10::TypePtr type = optional ? optional->getElementType() : argument.real_type();
+  if (argument.alias_info() != nullptr) {
+    return type->kind() == c10::TypeKind::TensorType && !optional ? '!' : '?';
+  }
+  switch (type->kind()) {
+    case c10::TypeKind::TensorType:
+      return optional ? 't' : 'T';
+    case c10::TypeKind::NumberType:
+      return optional ? 's' : 'S';
+    case c10::TypeKind::IntType:
+      return optional ? 'i' : 'I';
+    case c10::TypeKind::BoolType:
+      return optional ? 'b' : 'B';
+    case c10::TypeKind::ListType:
+      return !optional && type->containedType(0)->kind() == c10::TypeKind::IntType ? 'L' : '?';
+    default:
+      return '?';
+  }
+}
+
+// Such as "TTS:T" for add.
 std::string signature_of(const c10::FunctionSchema& schema) {
   std::string signature;
-  for (const c10::Argument& argument : schema.arguments()) {
-    const auto optional = argument.real_type()->cast<c10::OptionalType>();
-    const auto kind = (optional ? optional->getElementType() : argument.real_type())->kind();
-    if (argument.alias_info() != nullptr) {
-      signature += '!';
-    } else if (kind == c10::TypeKind::TensorType) {
-      signature += optional ? 't' : 'T';
-    } else if (kind == c10::TypeKind::NumberType) {
-      signature += optional ? 's' : 'S';
-    } else {
-      signature += '?';
-    }
-  }
-  const bool returns_tensor = schema.returns().size() == 1 &&
-                              schema.returns()[0].type()->kind() == c10::TypeKind::TensorType;
-  const bool in_place = returns_tensor && schema.returns()[0].alias_info() != nullptr;
-  return returns_tensor && in_place == signature.starts_with('!') ? signature : "";
+  std::ranges::transform(schema.arguments(), std::back_inserter(signature), letter_of);
+  signature += ':';
+  std::ranges::transform(schema.returns(), std::back_inserter(signature), letter_of);
+  return signature;
 }
 
 }  // namespace
@@ -119,21 +132,26 @@ c10::KernelFunction make_entry(const c10::OperatorHandle& op, HostKernel kernel)
   using S = const Scalar&;
   using OptionalT = const std::optional<Tensor>&;
   using OptionalS = const std::optional<Scalar>&;
+  using Pair = std::tuple<Tensor, Tensor>;
   static const std::unordered_map<std::string, decltype(&make_entry)> common{
-      {"T", make_unboxed<Tensor(T)>},
-      {"TT", make_unboxed<Tensor(T, T)>},
-      {"TS", make_unboxed<Tensor(T, S)>},
-      {"TTS", make_unboxed<Tensor(T, T, S)>},
-      {"TTT", make_unboxed<Tensor(T, T, T)>},
-      {"Tss", make_unboxed<Tensor(T, OptionalS, OptionalS)>},
-      {"Ttt", make_unboxed<Tensor(T, OptionalT, OptionalT)>},
-      {"TTTSS", make_unboxed<Tensor(T, T, T, S, S)>},
-      {"!", make_unboxed<Tensor&(Tensor&)>},
-      {"!T", make_unboxed<Tensor&(Tensor&, T)>},
-      {"!S", make_unboxed<Tensor&(Tensor&, S)>},
-      {"!TS", make_unboxed<Tensor&(Tensor&, T, S)>},
-      {"!ss", make_unboxed<Tensor&(Tensor&, OptionalS, OptionalS)>},
-      {"!TTS", make_unboxed<Tensor&(Tensor&, T, T, S)>},
+      {"T:T", make_unboxed<Tensor(T)>},
+      {"TT:T", make_unboxed<Tensor(T, T)>},
+      {"TS:T", make_unboxed<Tensor(T, S)>},
+      {"TTS:T", make_unboxed<Tensor(T, T, S)>},
+      {"TTT:T", make_unboxed<Tensor(T, T, T)>},
+      {"Tss:T", make_unboxed<Tensor(T, OptionalS, OptionalS)>},
+      {"Ttt:T", make_unboxed<Tensor(T, OptionalT, OptionalT)>},
+      {"TTTSS:T", make_unboxed<Tensor(T, T, T, S, S)>},
+      {"TLB:T", make_unboxed<Tensor(T, at::IntArrayRef, bool)>},
+      {"TiB:T", make_unboxed<Tensor(T, std::optional<int64_t>, bool)>},
+      {"TIB:TT", make_unboxed<Pair(T, int64_t, bool)>},
+      {"TiB:TT", make_unboxed<Pair(T, std::optional<int64_t>, bool)>},
+      {"!:!", make_unboxed<Tensor&(Tensor&)>},
+      {"!T:!", make_unboxed<Tensor&(Tensor&, T)>},
+      {"!S:!", make_unboxed<Tensor&(Tensor&, S)>},
+      {"!TS:!", make_unboxed<Tensor&(Tensor&, T, S)>},
+      {"!ss:!", make_unboxed<Tensor&(Tensor&, OptionalS, OptionalS)>},
+      {"!TTS:!", make_unboxed<Tensor&(Tensor&, T, T, S)>},
   };
   if (const auto found = common.find(signature_of(op.schema())); found != common.end()) {
     return found->second(op, kernel);

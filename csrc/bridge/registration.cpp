@@ -121,8 +121,8 @@ void register_remaining_ops() {
         DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
     const auto refuse = c10::KernelFunction::makeFromBoxedFunction<refuse_layout>();
     keep_registered(dispatcher.registerFallback(key, refuse, "torch_npu_sim"));
-    register_kernel(find_op("_to_copy"), key,
-                    refuse);  // Its composite would get past the fallback.
+    // Its composite would get past the fallback.
+    register_kernel(find_op("_to_copy"), key, refuse);
   }
 }
 

@@ -1,4 +1,4 @@
-// Connects tensors to the SIMD loops: the instruction set, the element type and the thread grain.
+// Connects tensors to the SIMD loops: the instruction set and the element type.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -8,11 +8,6 @@
 #include "simd/simd.h"
 
 namespace npu_sim::kernels {
-
-// Below this many bytes of traffic per thread, starting the pool costs more than it saves. Data
-// that has to be packed first moves about four times slower.
-inline constexpr int64_t kGrainBytes = 384 << 10;
-inline constexpr int64_t kPackedGrainBytes = kGrainBytes / 4;
 
 // The loops for ATen's CPU capability, which ATEN_CPU_CAPABILITY can lower.
 const simd::Kernels& loops();

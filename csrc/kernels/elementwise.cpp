@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/dispatch.h"
+#include "kernels/threads.h"
 #include "kernels/tiling.h"
 
 namespace npu_sim::kernels {
@@ -46,16 +47,20 @@ void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass want
   for_each_block(nest, [&](const simd::Block& block) { loops().classify(type, wanted, block); });
 }
 
-at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted) {
+at::Tensor new_answers(const at::Tensor& tensor) {
   if (auto answers = obvious_output({&tensor}, at::kBool)) {
-    classify(LoopNest::of(*answers, {&tensor}), tensor.scalar_type(), wanted);
     return *std::move(answers);
   }
   const at::Tensor unallocated;
   at::TensorIterator iterator;
   iterator.build_borrowing_unary_force_boolean_op(unallocated, tensor);
-  classify(LoopNest::of(iterator), tensor.scalar_type(), wanted);
   return iterator.output();
+}
+
+at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted) {
+  at::Tensor answers = new_answers(tensor);
+  classify(LoopNest::of(answers, {&tensor}), tensor.scalar_type(), wanted);
+  return answers;
 }
 
 double peak_magnitude(const at::Tensor& tensor) {

@@ -10,6 +10,9 @@ namespace npu_sim::kernels {
 
 void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool saturate);
 
+// An unwritten bool tensor, laid out as the result of a comparison with `tensor` is.
+at::Tensor new_answers(const at::Tensor& tensor);
+
 // The input is fp16, bf16, fp32 or fp64.
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted);
 at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted);

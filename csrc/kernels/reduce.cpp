@@ -3,13 +3,13 @@
 #include "kernels/reduce.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
 
 #include "kernels/dispatch.h"
+#include "kernels/threads.h"
 
 namespace npu_sim::kernels {
 namespace {
@@ -19,6 +19,7 @@ using simd::Fold;
 using Axes = c10::SmallVector<Axis, 6>;
 
 constexpr Axis kSingle{.size = 1, .in_stride = 0, .out_stride = 0};
+constexpr int64_t kLongRunBytes = 4096;
 constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
 
 struct Problem {
@@ -217,7 +218,9 @@ void run_on_threads(const Problem& problem, bool columns, int64_t threads) {
   };
   const size_t shared = std::ranges::max_element(kept, {}, merit) - kept.begin();
   const Axis reduced = problem.reduced[0];
-  const bool cuts_rows = columns && shared == 0 && kept[0].in_stride < reduced.in_stride;
+  const bool cuts_rows =
+      columns && shared == 0 && kept[0].in_stride < reduced.in_stride &&
+      (kept[0].size * problem.bytes < threads * kLongRunBytes || reduced.size >= 256 * threads);
   if ((!merit(kept[shared]).first || cuts_rows) && reduced.size >= 64 * threads) {
     // Shares overlap by the remainder, so that they are all one length.
     const int64_t step = reduced.size / threads;
@@ -225,13 +228,12 @@ void run_on_threads(const Problem& problem, bool columns, int64_t threads) {
                         {{threads, step * reduced.in_stride, 0}}, step);
     return;
   }
-  at::parallel_for(
-      0, kept[shared].size, kept[shared].size / threads, [&](int64_t begin, int64_t end) {
-        Problem part = problem;
-        part.offset_by(begin * kept[shared].in_stride, begin * kept[shared].out_stride);
-        part.kept[shared].size = end - begin;
-        run_serially(part, columns);
-      });
+  share(kept[shared].size, threads, [&](int64_t begin, int64_t end) {
+    Problem part = problem;
+    part.offset_by(begin * kept[shared].in_stride, begin * kept[shared].out_stride);
+    part.kept[shared].size = end - begin;
+    run_serially(part, columns);
+  });
 }
 
 void solve(Problem problem) {
@@ -281,8 +283,7 @@ void solve(Problem problem) {
   const Axis& along = column_axis ? problem.kept[0] : reduced;
   const bool fast = along.in_stride == 1 && along.size * problem.bytes >= (indexed ? 4096 : 512) &&
                     !(indexed && column_axis);
-  const int64_t grains = traffic / (fast ? kGrainBytes : kPackedGrainBytes);
-  const int64_t threads = grains < 2 ? 1 : std::min<int64_t>(grains, at::get_num_threads());
+  const int64_t threads = threads_for(traffic, fast ? kGrainBytes : kPackedGrainBytes);
   if (threads > 1) {
     run_on_threads(problem, column_axis.has_value(), threads);
   } else {
@@ -294,7 +295,21 @@ void solve(Problem problem) {
 
 void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme extreme, void* first,
             void* second) {
-  Problem problem{.type = checked_simd_type(input.scalar_type()),
+  const simd::Type type = checked_simd_type(input.scalar_type());
+  // Planning is a fifth of the time of a tiny op.
+  if (dims.all() && input.is_contiguous() && input.nbytes() < kGrainBytes) {
+    loops().reduce_rows({.type = type,
+                         .fold = fold,
+                         .extreme = extreme,
+                         .input = input.const_data_ptr(),
+                         .first_output = first,
+                         .second_output = second,
+                         .reduced = {.size = input.numel(), .in_stride = 1, .out_stride = 0},
+                         .inner = kSingle,
+                         .outer = kSingle});
+    return;
+  }
+  Problem problem{.type = type,
                   .fold = fold,
                   .extreme = extreme,
                   .bytes = input.element_size(),

@@ -1,19 +1,19 @@
 #include "kernels/tiling.h"
 
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 
 #include "kernels/dispatch.h"
+#include "kernels/threads.h"
 
 namespace npu_sim::kernels {
 namespace {
 
 constexpr int kSlots = LoopNest::kSlots;
-constexpr int64_t kBufferBytes = 8192;
+constexpr int64_t kBufferBytes = 16384;
 constexpr int64_t kCacheLine = 64;
 // Not read from the host: a server reports the cache of all its cores, and a few get only a share.
-constexpr int64_t kBeyondCacheBytes = 48 << 20;
+constexpr int64_t kBeyondCacheBytes = 36 << 20;
+constexpr int64_t kJoinedRowBytes = 64;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
 // A tile is `columns` along dim 0 by `rows` along `row_dim`, and becomes one block.
@@ -23,6 +23,7 @@ struct Tiling {
   int64_t columns = 1;
   bool joins_rows = false;  // The block is one long row.
   bool packs = false;
+  bool streams = false;
 
   [[nodiscard]] int64_t extent(size_t dim) const {
     return dim == 0 ? columns : (dim == row_dim ? rows : 1);
@@ -65,17 +66,16 @@ Tiling choose_tiling(const LoopNest& nest) {
             .packs = true};
   }
   Tiling tiling{.row_dim = dim_for_rows(nest)};
-  // Rows shorter than a vector are always worth joining, and longer ones if that takes no packing
-  // but of a broadcast row, which is packed just once.
+  // Short rows are always worth joining, and longer ones if that takes no packing but of a
+  // broadcast row, which is packed just once.
   bool joins_freely = true;
   for (int slot = 0; slot <= nest.inputs; ++slot) {
     const int64_t row_stride = nest.dims[tiling.row_dim].strides[slot];
     joins_freely &= row_stride == 0 || row_stride == width * strides[slot];
     tiling.packs |= strides[slot] > 1;
   }
-  const bool long_tile = nest.dims[tiling.row_dim].size * width > 16 * capacity;
-  tiling.joins_rows =
-      tiling.row_dim != 0 && width * nest.input_bytes < (joins_freely && long_tile ? 256 : 16);
+  const int64_t joined_bytes = joins_freely ? kBufferBytes / 16 : kJoinedRowBytes;
+  tiling.joins_rows = tiling.row_dim != 0 && width * nest.input_bytes < joined_bytes;
   tiling.packs |= tiling.joins_rows;
   const int64_t size = tiling.packs ? capacity : 4 * capacity;
   tiling.columns = std::min(width, size);
@@ -128,7 +128,8 @@ class TileWalker {
     simd::Block block{.rows = tiling_.joins_rows ? 1 : output.rows,
                       .columns = output.columns * (tiling_.joins_rows ? output.rows : 1),
                       .out = target.data,
-                      .out_row_stride = target.row_stride};
+                      .out_row_stride = target.row_stride,
+                      .exceeds_cache = tiling_.streams && direct};
     for (int slot = 1; slot <= nest_.inputs; ++slot) {
       Patch input = patch(slot);
       if (!input.usable(tiling_.joins_rows)) {
@@ -187,24 +188,28 @@ class TileWalker {
   alignas(kCacheLine) std::array<std::array<char, kBufferBytes>, kSlots> buffers_;
 };
 
+// Whether the output would be evicted before anyone reads it. In place, it is in the cache anyway.
+bool exceeds_cache(const LoopNest& nest, int64_t traffic) {
+  return traffic > kBeyondCacheBytes && std::ranges::count(nest.data, nest.data[0]) == 1;
+}
+
 // The common cases need no tiles: one block in all, or one row for each thread.
 bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit visit) {
   const LoopNest::Dim& across = nest.dims[0];
   const LoopNest::Dim down = nest.dims.size() == 2 ? nest.dims[1] : LoopNest::Dim{1, {}};
   const int64_t traffic = across.size * down.size * element_traffic;
-  const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : 2 * kBufferBytes);
+  const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : kBufferBytes);
   if (nest.dims.size() > 2 ||
       (down.size > 1 && (!small || (across.size * nest.input_bytes < 16 && down.size > 32))) ||
       std::ranges::any_of(across.strides, [](int64_t stride) { return stride > 1; })) {
     return false;
   }
-  const bool in_place = std::ranges::count(nest.data, nest.data[0]) > 1;
   const auto visit_columns = [&](int64_t begin, int64_t end) {
     simd::Block block{.rows = down.size,
                       .columns = end - begin,
                       .out = nest.data[0] + begin * nest.output_bytes,
                       .out_row_stride = down.strides[0],
-                      .exceeds_cache = !in_place && traffic > kBeyondCacheBytes};
+                      .exceeds_cache = exceeds_cache(nest, traffic)};
     for (int slot = 1; slot <= nest.inputs; ++slot) {
       block.inputs[slot - 1] = {nest.data[slot] + begin * across.strides[slot] * nest.input_bytes,
                                 down.strides[slot], across.strides[slot] == 0};
@@ -215,10 +220,10 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
     visit_columns(0, across.size);
   } else {
     // Threads start on whole cache lines of every operand.
-    at::parallel_for(0, at::divup(across.size, kCacheLine),
-                     kGrainBytes / element_traffic / kCacheLine, [&](int64_t begin, int64_t end) {
-                       visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
-                     });
+    share(at::divup(across.size, kCacheLine), threads_for(traffic, kGrainBytes),
+          [&](int64_t begin, int64_t end) {
+            visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
+          });
   }
   return true;
 }
@@ -236,21 +241,25 @@ void for_each_block(const LoopNest& nest, Visit visit) {
   if (visit_without_tiles(nest, element_traffic, visit)) {
     return;
   }
-  const Tiling tiling = choose_tiling(nest);
+  Tiling tiling = choose_tiling(nest);
   int64_t tiles = 1;
   int64_t tile_size = 1;
+  int64_t traffic = element_traffic;
   for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
+    traffic *= nest.dims[dim].size;
     tiles *= at::divup(nest.dims[dim].size, tiling.extent(dim));
     tile_size *= std::min(nest.dims[dim].size, tiling.extent(dim));
   }
-  const int64_t grain = tiling.packs ? kPackedGrainBytes : kGrainBytes;
-  at::parallel_for(0, tiles, at::divup(grain, tile_size * element_traffic),
-                   [&](int64_t begin, int64_t end) {
-                     TileWalker walker(nest, tiling, begin);
-                     for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {
-                       walker.visit_tile(visit);
-                     }
-                   });
+  // Streaming pays only on long runs: a line that it leaves half written is very slow.
+  tiling.streams = exceeds_cache(nest, traffic) &&
+                   (tiling.joins_rows ? tile_size : tiling.columns) * nest.output_bytes >= 4096;
+  const int64_t threads = threads_for(traffic, tiling.packs ? kPackedGrainBytes : kGrainBytes);
+  share(tiles, threads, [&](int64_t begin, int64_t end) {
+    TileWalker walker(nest, tiling, begin);
+    for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {
+      walker.visit_tile(visit);
+    }
+  });
 }
 
 }  // namespace npu_sim::kernels

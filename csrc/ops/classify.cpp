@@ -1,6 +1,5 @@
 // isnan, isinf, isfinite, isposinf and isneginf. They test the stored bits, in every mode.
 #include <ATen/ExpandUtils.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/isneginf_meta.h>
 #include <ATen/ops/isposinf_meta.h>
@@ -10,6 +9,7 @@
 #include "bridge/registration.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
+#include "kernels/threads.h"
 #include "ops/structured.h"
 
 namespace npu_sim::ops {
@@ -25,26 +25,24 @@ Tensor classify_complex(const Tensor& self, FloatClass wanted) {
                                        : answers.bitwise_or_(imaginary);
 }
 
+at::DimVector dense_strides(const Tensor& self) {
+  return self.is_non_overlapping_and_dense()
+             ? at::DimVector(self.strides())
+             : at::DimVector(at::infer_dense_strides(self.sizes(), self.strides()));
+}
+
 Tensor classify_integers(const Tensor& self, FloatClass wanted) {
-  Tensor answers;
-  if (wanted != FloatClass::kNan && self.is_non_overlapping_and_dense()) {
-    answers = at::detail::empty_strided_cpu(self.sizes(), self.strides(), at::kBool);
-  } else if (auto obvious = kernels::obvious_output({&self}, at::kBool)) {
-    answers = *std::move(obvious);
-  } else if (wanted == FloatClass::kNan) {
-    // The CPU's isnan is a comparison, and so takes its strides from TensorIterator.
-    const Tensor unallocated;
-    at::TensorIterator iterator;
-    iterator.build_borrowing_unary_force_boolean_op(unallocated, self);
-    answers = iterator.output();
-  } else {
-    answers = at::detail::empty_strided_cpu(
-        self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), at::kBool);
-  }
+  // The CPU's isinf and isfinite fill a tensor that is laid out like the input.
+  const bool fills = wanted == FloatClass::kInf || wanted == FloatClass::kFinite;
+  Tensor answers = fills
+                       ? at::detail::empty_strided_cpu(self.sizes(), dense_strides(self), at::kBool)
+                       : kernels::new_answers(self);
   bool* data = answers.mutable_data_ptr<bool>();
-  at::parallel_for(0, answers.numel(), kernels::kGrainBytes, [&](int64_t begin, int64_t end) {
-    std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
-  });
+  const int64_t count = answers.numel();
+  kernels::share(count, kernels::threads_for(count, kernels::kGrainBytes / 2),
+                 [=](int64_t begin, int64_t end) {
+                   std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
+                 });
   return answers;
 }
 
@@ -71,8 +69,8 @@ void classify_infinity(const c10::OperatorHandle& op, c10::Stack& stack) {
     return;
   }
   Outputs outputs(op, stack);
-  if (has_loops && !outputs.given) {
-    stack[0] = kernels::classify(self, kWanted);
+  if (!outputs.given && !self.is_complex()) {
+    stack[0] = has_loops ? kernels::classify(self, kWanted) : classify_integers(self, kWanted);
     return;
   }
   {

@@ -6,6 +6,7 @@
 #include "chip/settings.h"
 #include "runtime/device.h"
 #include "runtime/fork_safe_mutex.h"
+#include "runtime/free_list.h"
 #include "runtime/host_memory.h"
 #include "runtime/ledger.h"
 #include "runtime/rules.h"
@@ -40,7 +41,7 @@ Ledger::Entry entry_for(size_t bytes) {
 }
 
 // The context of a device DataPtr. It holds a charge for as long as it lives.
-class Block {
+class Block final : public Recycled<Block, 256> {
  public:
   Block(size_t bytes, c10::DeviceIndex card) : entry_(entry_for(bytes)), card_(card) {
     const size_t capacity = rules().capacity;

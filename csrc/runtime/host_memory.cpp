@@ -8,17 +8,11 @@
 #include <utility>
 
 #include "runtime/fork_safe_mutex.h"
+#include "runtime/free_list.h"
 #include "runtime/page_pool.h"
 
 namespace npu_sim::runtime {
 namespace {
-
-// AddressSanitizer only sees the bounds of blocks that come straight from malloc.
-#ifdef __SANITIZE_ADDRESS__
-constexpr bool kCaching = false;
-#else
-constexpr bool kCaching = true;
-#endif
 
 constexpr size_t kLeastPooledBytes = size_t{128} << 10;
 
@@ -29,47 +23,6 @@ PagePool& pool() {
   }();
   return *pages;
 }
-
-// An aligned malloc is a tenth of a tiny op, so each thread keeps a few of the smallest blocks.
-constexpr size_t kSmallestBin = 64;
-constexpr size_t kBins = 7;
-
-struct SmallBlocks {
-  struct Bin {
-    std::array<void*, 16> blocks;
-    size_t count;
-  };
-  std::array<Bin, kBins> bins;
-  bool open;  // False before the thread's first allocation, and again once it is exiting.
-};
-
-thread_local SmallBlocks small_blocks{};
-
-struct SmallBlocksCleanup {
-  SmallBlocksCleanup() { small_blocks.open = true; }
-  ~SmallBlocksCleanup() {
-    small_blocks.open = false;
-    for (auto& bin : small_blocks.bins) {
-      while (bin.count != 0) {
-        c10::free_cpu(bin.blocks[--bin.count]);
-      }
-    }
-  }
-};
-
-template <size_t kBin>
-void recycle(void* block) {
-  auto& bin = small_blocks.bins[kBin];
-  if (small_blocks.open && bin.count < bin.blocks.size()) {
-    bin.blocks[bin.count++] = block;
-  } else {
-    c10::free_cpu(block);
-  }
-}
-
-constexpr auto kRecyclers = []<size_t... kBin>(std::index_sequence<kBin...>) {
-  return std::array<c10::DeleterFnPtr, kBins>{recycle<kBin>...};
-}(std::make_index_sequence<kBins>{});
 
 [[noreturn]] void throw_host_exhausted(size_t bytes) {
   TORCH_CHECK_WITH(OutOfMemoryError, false, "The host ran out of memory. Tried to allocate ",
@@ -89,18 +42,29 @@ c10::DataPtr owning(void* data, c10::DeleterFnPtr deleter) {
   return {data, data, deleter, c10::Device(c10::kCPU)};
 }
 
+constexpr size_t kSmallestBin = 64;
+constexpr size_t kBins = 7;
+
+template <size_t kBin>
+struct Bin {
+  static void* allocate() { return allocate_unpooled(kSmallestBin << kBin); }
+  static void free(void* block) { c10::free_cpu(block); }
+  static c10::DataPtr take() {
+    return owning(FreeList<Bin, 16>::allocate(), FreeList<Bin, 16>::free);
+  }
+};
+
+constexpr auto kTakeFromBin = []<size_t... kBin>(std::index_sequence<kBin...>) {
+  return std::array{Bin<kBin>::take...};
+}(std::make_index_sequence<kBins>{});
+
 }  // namespace
 
 c10::DataPtr allocate_host_memory(size_t bytes) {
-  if (kCaching && bytes != 0 && bytes <= kSmallestBin << (kBins - 1)) {
-    const size_t index = std::bit_width((bytes - 1) / kSmallestBin);
-    if (auto& bin = small_blocks.bins[index]; bin.count != 0) {
-      return owning(bin.blocks[--bin.count], kRecyclers[index]);
-    }
-    thread_local const SmallBlocksCleanup cleanup;
-    return owning(allocate_unpooled(kSmallestBin << index), kRecyclers[index]);
+  if (kCachesMemory && bytes != 0 && bytes <= kSmallestBin << (kBins - 1)) {
+    return kTakeFromBin[std::bit_width((bytes - 1) / kSmallestBin)]();
   }
-  if (!kCaching || bytes < kLeastPooledBytes) {
+  if (!kCachesMemory || bytes < kLeastPooledBytes) {
     return owning(allocate_unpooled(bytes), c10::free_cpu);
   }
   std::unique_lock lock(fork_safe_mutex<PagePool>());

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chip/chip.h"
+#include "runtime/round_up.h"
 
 namespace npu_sim::runtime {
 namespace {
@@ -18,8 +19,6 @@ constexpr size_t kSmallPool = 1;
 constexpr size_t kLargePool = 2;
 
 constexpr size_t kExabyte = size_t{1} << 60;
-
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 size_t pool_of(Ledger::Entry entry) { return entry.rounded <= kMiB ? kSmallPool : kLargePool; }
 

@@ -4,15 +4,16 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
+
+#include "runtime/round_up.h"
 
 namespace npu_sim::runtime {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kLeastGrowth = 16 * kHugePage;
-
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 // Bytes from `address` up to the next huge page.
 size_t to_huge_page(const char* address) {
@@ -38,6 +39,11 @@ char* map_huge_pages(size_t bytes) {
 
 void* PagePool::allocate(size_t bytes) {
   bytes = round_up(bytes, kPage);
+  if (parked_ != nullptr && parked_bytes_ == bytes) {
+    parked_bytes_ = 0;
+    return std::exchange(parked_, nullptr);
+  }
+  unpark();
   const std::pair<size_t, char*> wanted{bytes, nullptr};
   if (free_by_size_.lower_bound(wanted) == free_by_size_.end() && !grow(bytes)) {
     return nullptr;
@@ -54,19 +60,30 @@ void* PagePool::allocate(size_t bytes) {
 }
 
 bool PagePool::free(void* data) {
-  const auto block = live_.extract(data);
-  if (block.empty()) {
+  const auto block = live_.find(data);
+  if (block == live_.end()) {
     return false;
   }
-  live_bytes_ -= block.mapped();
-  add_free_range(static_cast<char*>(data), block.mapped());
-  if (cached_bytes_ > cache_limit_) {
+  unpark();
+  parked_ = data;
+  parked_bytes_ = block->second;
+  if (cached_bytes() > cache_limit_) {
     trim(cache_limit_);
   }
   return true;
 }
 
+void PagePool::unpark() {
+  if (parked_ != nullptr) {
+    live_.erase(parked_);
+    live_bytes_ -= parked_bytes_;
+    add_free_range(static_cast<char*>(std::exchange(parked_, nullptr)),
+                   std::exchange(parked_bytes_, 0));
+  }
+}
+
 void PagePool::trim(size_t keep) {
+  unpark();
   std::vector<std::pair<size_t, char*>> largest_first;
   for (auto range = free_by_size_.rbegin();
        range != free_by_size_.rend() && range->first >= kHugePage; ++range) {

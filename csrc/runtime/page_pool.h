@@ -25,10 +25,10 @@ class PagePool {
   // Returns free ranges to the system until about `keep` bytes are left.
   void trim(size_t keep);
 
-  [[nodiscard]] size_t live_bytes() const { return live_bytes_; }
-  [[nodiscard]] size_t cached_bytes() const { return cached_bytes_; }
+  [[nodiscard]] size_t cached_bytes() const { return cached_bytes_ + parked_bytes_; }
 
  private:
+  void unpark();
   bool grow(size_t bytes);
   void add_free_range(char* start, size_t bytes);
   void remove_free_range(char* start, size_t bytes);
@@ -37,6 +37,9 @@ class PagePool {
   size_t live_bytes_ = 0;
   size_t peak_live_bytes_ = 0;
   size_t cached_bytes_ = 0;
+  // The block freed last stays on the books as live, since its size is often asked for next.
+  void* parked_ = nullptr;
+  size_t parked_bytes_ = 0;
   std::unordered_map<void*, size_t> live_;
   std::map<char*, size_t> free_by_start_;
   std::set<std::pair<size_t, char*>> free_by_size_;

@@ -74,7 +74,10 @@ struct Reduction {
   Axis outer;
 };
 
-// reduce_rows packs a strided row into a buffer of this size.
+// copy joins rows of up to this size end to end about as fast as it can read them.
+inline constexpr int64_t kShortRowBytes = 128;
+
+// reduce_rows packs strided rows into a buffer of this size.
 inline constexpr int64_t kMaxPackedRowBytes = 8192;
 
 // reduce_columns counts rows in lanes as wide as the elements.

@@ -15,7 +15,7 @@ void test_range(const Block block, Bits mask, Bits first, Bits last) {
   }
   using Answers = Vector<int8_t, kChunk>;
   const Bits span = last - first;
-  const auto test = [=](Bits bits) { return static_cast<Bits>((bits & mask) - first) <= span; };
+  const auto test = [=]<class T>(T bits) { return static_cast<T>((bits & mask) - first) <= span; };
   const Operand& input = block.inputs[0];
   for (int64_t row = 0; row < block.rows; ++row) {
     const Bits* in = static_cast<const Bits*>(input.data) + row * input.row_stride;
@@ -25,12 +25,17 @@ void test_range(const Block block, Bits mask, Bits first, Bits last) {
       continue;
     }
     const auto answers = [&](int64_t at) __attribute__((always_inline)) {
-      bool each[kChunk];
-#pragma GCC unroll 1  // As a loop it is vectorised; unrolled, not always.
-      for (int i = 0; i < kChunk; ++i) {
-        each[i] = test(in[at + i]);
+      if constexpr (kChunk > 1 && kChunk * sizeof(Bits) <= kVectorBytes) {
+        return __builtin_convertvector(test(load<Vector<Bits, kChunk>>(in + at)), Answers) & 1;
+      } else {
+        // The compiler narrows several vectors into one only in a loop that it has not unrolled.
+        bool each[kChunk];
+#pragma GCC unroll 1
+        for (int i = 0; i < kChunk; ++i) {
+          each[i] = test(in[at + i]);
+        }
+        return load<Answers>(each);
       }
-      return load<Answers>(each);
     };
     const bool streams = block.exceeds_cache && to_next_vector<Answers>(out) == kChunk;
     for (int64_t at = 0; at < block.columns - kChunk; at += kChunk) {

@@ -10,25 +10,40 @@ template <class Lane>
 constexpr int64_t kLongestShuffledStride =
     sizeof(Lane) > 1 && kVectorBytes > 16 ? kFullLanes<Lane> * kVectorBytes / 128 : 0;
 
-// Loads whole vectors and picks every stride-th lane. Returns how many elements it packed.
+// Loads whole vectors and picks every stride-th lane. Returns false if the line is too short.
 template <class Lane>
-NPU_SIM_INLINE int64_t pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t count) {
-  constexpr int64_t kLanes = kFullLanes<Lane>;
-  using V = Vector<Lane, kLanes>;
-  const V picks = lane_numbers<V>() * static_cast<Lane>(stride);
-  const int64_t span = (stride + 1) / 2 * 2 * kLanes;
+NPU_SIM_INLINE bool pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t count) {
+  const int64_t vectors = (stride + 1) / 2 * 2;
   const int64_t readable = (count - 1) * stride + 1;
-  int64_t done = 0;
-  for (; done * stride + span <= readable; done += kLanes) {
-    const Lane* from = in + done * stride;
-    V packed = pick_lanes(load<V>(from), load<V>(from + kLanes), picks);
-    for (int64_t at = 2 * kLanes; at < span; at += 2 * kLanes) {
-      const V more = pick_lanes(load<V>(from + at), load<V>(from + at + kLanes), picks);
-      packed = picks >= static_cast<Lane>(at) ? more : packed;
+  const auto pack = [&]<int kLanes>() __attribute__((always_inline)) {
+    using V = Vector<Lane, kLanes>;
+    const int64_t span = vectors * kLanes;
+    if (span > readable) {
+      return false;
     }
-    store(out + done, packed);
-  }
-  return done;
+    const auto gather = [&](const Lane* from, V picks) __attribute__((always_inline)) {
+      V packed = pick_lanes(load<V>(from), load<V>(from + kLanes), picks);
+      for (int64_t at = 2 * kLanes; at < span; at += 2 * kLanes) {
+        const V more = pick_lanes(load<V>(from + at), load<V>(from + at + kLanes), picks);
+        packed = picks >= static_cast<Lane>(at) ? more : packed;
+      }
+      return packed;
+    };
+    const V picks = lane_numbers<V>() * static_cast<Lane>(stride);
+    int64_t done = 0;
+    for (; done * stride + span <= readable; done += kLanes) {
+      store(out + done, gather(in + done * stride, picks));
+    }
+    // The last loads end where the line does.
+    for (; done < count; done += kLanes) {
+      const int64_t at = smaller(done, count - kLanes);
+      const int64_t from = smaller(at * stride, readable - span);
+      store(out + at, gather(in + from, picks + static_cast<Lane>(at * stride - from)));
+    }
+    return true;
+  };
+  return pack.template operator()<kFullLanes<Lane>>() ||
+         pack.template operator()<kFullLanes<Lane> / 2>();
 }
 
 template <class Lane>
@@ -38,19 +53,20 @@ NPU_SIM_INLINE void copy_line(Lane* out, int64_t out_stride, const Lane* in, int
     std::memcpy(out, in, count * sizeof(Lane));
     return;
   }
-  int64_t done = 0;
   if constexpr (kLongestShuffledStride<Lane> > 1) {
-    if (out_stride == 1 && in_stride > 1 && in_stride <= kLongestShuffledStride<Lane>) {
-      done = pack_by_shuffling(out, in, in_stride, count);
+    if (out_stride == 1 && in_stride > 1 && in_stride <= kLongestShuffledStride<Lane> &&
+        pack_by_shuffling(out, in, in_stride, count)) {
+      return;
     }
   } else if (out_stride == 1 && in_stride == 2) {
-    for (; done < count; ++done) {
-      out[done] = in[2 * done];  // With a constant stride, the compiler finds the shuffles.
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = in[2 * i];  // With a constant stride, the compiler finds the shuffles.
     }
+    return;
   }
 #pragma GCC unroll 4
-  for (; done < count; ++done) {
-    out[done * out_stride] = in[done * in_stride];
+  for (int64_t i = 0; i < count; ++i) {
+    out[i * out_stride] = in[i * in_stride];
   }
 }
 
@@ -85,16 +101,22 @@ void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_col
   }
 }
 
-// Rows shorter than 16 bytes, packed end to end with one 16-byte move each: the next row overwrites
-// the excess. Returns how many rows it could do without straying outside either matrix.
+// Packs short rows end to end with whole vectors: the next row overwrites the excess. Returns how
+// many rows it could do without straying outside either matrix.
 template <class Lane>
 int64_t join_short_rows(Lane* out, const Lane* in, Strides from, int64_t rows, int64_t columns) {
-  using V = Vector<Lane, 16 / sizeof(Lane)>;
-  const auto safe_rows = larger<int64_t>(rows - kLanesOf<V>, 0);
-  for (int64_t row = 0; row < safe_rows; ++row, in += from.row) {
-    store(out + row * columns, from.column == 0 ? splat<V>(*in) : load<V>(in));
-  }
-  return safe_rows;
+  const auto covering = larger<int64_t>(2 * columns - 1, 16 / sizeof(Lane));
+  return with_fitting_vector<Lane>(covering, [&]<class V>() {
+    constexpr int64_t kLanes = kLanesOf<V>;
+    const int64_t safe_rows = larger<int64_t>(rows - 1 - kLanes / smaller(columns, from.row), 0);
+    for (int64_t row = 0; row < safe_rows; ++row, in += from.row, out += columns) {
+#pragma GCC unroll 1
+      for (int64_t at = 0; at < columns; at += kLanes) {
+        store(out + at, from.column == 0 ? splat<V>(*in) : load<V>(in + at));
+      }
+    }
+    return safe_rows;
+  });
 }
 
 template <class Lane>
@@ -103,7 +125,15 @@ void copy_matrix(void* to, Strides out, const void* from, Strides in, int64_t ro
   auto* target = static_cast<Lane*>(to);
   const auto* source = static_cast<const Lane*>(from);
   constexpr int64_t kSide = 16 / sizeof(Lane);
-  if (columns < kSide && out.column == 1 && out.row == columns && in.column <= 1 && in.row > 0) {
+  const bool joins = out.column == 1 && out.row == columns;
+  if (joins && in.row == 0 && rows > 1) {
+    copy_line(target, 1, source, in.column, columns);
+    for (int64_t done = 1; done < rows; done *= 2) {
+      copy_line(target + done * columns, 1, target, 1, smaller(done, rows - done) * columns);
+    }
+    return;
+  }
+  if (joins && columns * sizeof(Lane) <= kShortRowBytes && in.column <= 1 && in.row > 0) {
     const int64_t joined = join_short_rows(target, source, in, rows, columns);
     target += joined * out.row;
     source += joined * in.row;

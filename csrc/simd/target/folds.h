@@ -1,85 +1,106 @@
 // The running state of a reduction, one vector wide. Row and column loops share these.
+//
+// A fold starts from one vector and merges with the folds of later ones.
 #pragma once
 
 #include "simd/target/order.h"
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
-// A fold starts from one vector, merges with the folds of later ones, and yields up to two outputs
-// per lane.
+// Both extremes of integers. `order` is the upward one.
 template <class O, class V>
-struct ValueFold {
-  V best;
+struct RangeFold {
+  V high;
+  V low;
 
-  NPU_SIM_INLINE static ValueFold start(O order, V bits, V /*position*/ = V()) {
-    return {order.key(bits)};
+  NPU_SIM_INLINE static RangeFold start(O order, V bits, V /*position*/ = V()) {
+    return {bits ^ flip(order), bits ^ flip(order)};
   }
-  NPU_SIM_INLINE void merge(const ValueFold& other) { best = larger(best, other.best); }
-  [[nodiscard]] NPU_SIM_INLINE V first(O order) const { return order.from_key(best); }
-  [[nodiscard]] NPU_SIM_INLINE auto across_lanes() const {
-    return ValueFold<O, Vector<LaneOf<V>, 1>>{{largest_lane(best)}};
+  NPU_SIM_INLINE void merge(const RangeFold& other) {
+    high = larger(high, other.high);
+    low = smaller(low, other.low);
+  }
+  [[nodiscard]] NPU_SIM_INLINE V extreme(O order, Extreme which) const {
+    return (which == Extreme::kMax ? high : low) ^ flip(order);
+  }
+  NPU_SIM_INLINE static RangeFold pick(const RangeFold& a, const RangeFold& b, V picks) {
+    return {pick_lanes(a.high, b.high, picks), pick_lanes(a.low, b.low, picks)};
+  }
+
+ private:
+  NPU_SIM_INLINE static LaneOf<V> flip(O order) {
+    return sizeof(LaneOf<V>) == 1 ? order.flip : 0;  // Only bytes may be unsigned.
   }
 };
 
-// Takes the upward order.
+// Floats need no ordering here. Among the raw bits, the signed maximum and the two unsigned
+// extremes always include the largest value, the smallest, and a NaN if there is one.
 template <class O, class V>
-struct BothFold {
-  ValueFold<O, V> low;
-  ValueFold<O, V> high;
+  requires O::kFloat
+struct RangeFold<O, V> {
+  using Bits = UnsignedOf<V>;
+  V signed_max;
+  Bits unsigned_max;
+  Bits unsigned_min;
 
-  NPU_SIM_INLINE static BothFold start(O order, V bits, V /*position*/ = V()) {
-    return {ValueFold<O, V>::start(order.toward(Extreme::kMin), bits),
-            ValueFold<O, V>::start(order, bits)};
+  NPU_SIM_INLINE static RangeFold start(O /*order*/, V bits, V /*position*/ = V()) {
+    return {bits, as<Bits>(bits), as<Bits>(bits)};
   }
-  NPU_SIM_INLINE void merge(const BothFold& other) {
-    low.merge(other.low);
-    high.merge(other.high);
+  NPU_SIM_INLINE void merge(const RangeFold& other) {
+    signed_max = larger(signed_max, other.signed_max);
+    unsigned_max = larger(unsigned_max, other.unsigned_max);
+    unsigned_min = smaller(unsigned_min, other.unsigned_min);
   }
-  [[nodiscard]] NPU_SIM_INLINE V first(O order) const {
-    return low.first(order.toward(Extreme::kMin));
+  [[nodiscard]] NPU_SIM_INLINE V extreme(O order, Extreme which) const {
+    const V most_negative = as<V>(unsigned_max);
+    const V nearest_zero = as<V>(unsigned_min);
+    if (which == Extreme::kMax) {
+      const V largest = signed_max < 0 ? nearest_zero : signed_max;
+      return order.is_nan(most_negative) ? most_negative : largest;
+    }
+    const V smallest = most_negative < 0 ? most_negative : nearest_zero;
+    return signed_max > order.infinity ? signed_max : smallest;
   }
-  [[nodiscard]] NPU_SIM_INLINE V second(O order) const { return high.first(order); }
-  [[nodiscard]] NPU_SIM_INLINE auto across_lanes() const {
-    return BothFold<O, Vector<LaneOf<V>, 1>>{low.across_lanes(), high.across_lanes()};
+  NPU_SIM_INLINE static RangeFold pick(const RangeFold& a, const RangeFold& b, V picks) {
+    return {pick_lanes(a.signed_max, b.signed_max, picks),
+            pick_lanes(a.unsigned_max, b.unsigned_max, as<Bits>(picks)),
+            pick_lanes(a.unsigned_min, b.unsigned_min, as<Bits>(picks))};
   }
 };
 
+// One extreme and the position of its first occurrence. `order` points toward the extreme.
 template <class O, class V>
 struct IndexedFold {
   V best;
-  decltype(O{}.rank(V{})) rank;
+  V rank;
   V index;
 
   NPU_SIM_INLINE static IndexedFold start(O order, V bits, V position) {
     return {bits, order.rank(bits), position};
   }
   NPU_SIM_INLINE void merge(const IndexedFold& later) {
-    const auto wins = O::beats(later.rank, rank);
+    const auto wins = later.rank > rank;
     best = wins ? later.best : best;
-    rank = wins ? later.rank : rank;
     index = wins ? later.index : index;
+    rank = larger(rank, later.rank);
   }
-  [[nodiscard]] NPU_SIM_INLINE V first(O /*order*/) const { return best; }
-  [[nodiscard]] NPU_SIM_INLINE V second(O /*order*/) const { return index; }
+  [[nodiscard]] NPU_SIM_INLINE V extreme(O /*order*/, Extreme /*which*/) const { return best; }
 };
 
-template <Fold kFold, class O, class V>
-using FoldFor =
-    std::conditional_t<kFold == Fold::kValue, ValueFold<O, V>,
-                       std::conditional_t<kFold == Fold::kBoth, BothFold<O, V>, IndexedFold<O, V>>>;
+// What goes to a job's first output. Its second holds the maximum, or the indices.
+NPU_SIM_INLINE Extreme first_extreme(const Reduction& job) {
+  return job.fold == Fold::kBoth ? Extreme::kMin : job.extreme;
+}
 
-// Calls body.operator()<fold, V>(order) for a job whose vectors run along `length` elements.
+// Calls body.operator()<indexed, V>(upward order) for a job whose vectors run along `length`.
 template <class Body>
-NPU_SIM_INLINE void with_fold(const Reduction& job, int64_t length, const Body& body) {
-  with_order(job.type, [&]<class O>(O upward) {
+NPU_SIM_INLINE void with_lanes(const Reduction& job, int64_t length, const Body& body) {
+  with_order(job.type, [&]<class O>(O order) {
     with_fitting_vector<typename O::Lane>(length, [&]<class V>() {
-      switch (job.fold) {
-        case Fold::kValue:
-          return body.template operator()<Fold::kValue, V>(upward.toward(job.extreme));
-        case Fold::kIndexed:
-          return body.template operator()<Fold::kIndexed, V>(upward.toward(job.extreme));
-        case Fold::kBoth:
-          return body.template operator()<Fold::kBoth, V>(upward);
+      if (job.fold == Fold::kIndexed) {
+        body.template operator()<true, V>(order);
+      } else {
+        body.template operator()<false, V>(order);
       }
     });
   });

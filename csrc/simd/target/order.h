@@ -31,63 +31,53 @@ struct Order {
   // One less than the bits of an infinity is the largest finite value of that sign.
   template <class V>
   [[nodiscard]] NPU_SIM_INLINE V saturated(V bits) const {
-    const V clipped = (bits & kMagnitude) == infinity ? as<V>(as<UnsignedOf<V>>(bits) - 1) : bits;
-    return is_nan(bits) ? V{} : clipped;
+    const V magnitude = bits & kMagnitude;
+    const V clipped = smaller(magnitude, splat<V>(infinity - 1)) | (bits & kSign);
+    return magnitude > infinity ? V{} : clipped;
   }
 
-  // A reversible key whose integer maximum is the extreme. The subtraction wraps negative NaNs
-  // round to the top, where the positive ones already are.
+  // Of two floats, the one with the larger ordinal is further toward the extreme, or NaN. Zeros
+  // tie. The offset puts the far infinity at the bottom, and so wraps the NaNs past it to the top.
+  template <Extreme kExtreme, class V>
+  [[nodiscard]] NPU_SIM_INLINE V ordinal(V bits) const {
+    const auto value = as<UnsignedOf<V>>(twos_complement(bits));
+    return as<V>(kExtreme == Extreme::kMax ? offset() + value : offset() - value);
+  }
+
+  // An ordinal for any type, in the direction of `flip`, under which all NaNs tie too.
   template <class V>
-  [[nodiscard]] NPU_SIM_INLINE V key(V bits) const {
+  [[nodiscard]] NPU_SIM_INLINE V rank(V bits) const {
     if constexpr (kFloat) {
-      return as<V>(as<UnsignedOf<V>>(mirror_negatives(bits ^ flip)) - nan_count());
+      return smaller(ordinal<Extreme::kMax>(bits ^ flip), splat<V>(nan_rank()));
     } else {
       return bits ^ flip;
     }
   }
 
+  // The bits of a rank; for zero and NaN, one of the patterns that have it.
   template <class V>
-  [[nodiscard]] NPU_SIM_INLINE V from_key(V key) const {
+  [[nodiscard]] NPU_SIM_INLINE V from_rank(V rank) const {
     if constexpr (kFloat) {
-      return mirror_negatives(as<V>(as<UnsignedOf<V>>(key) + nan_count())) ^ flip;
+      return twos_complement(as<V>(as<UnsignedOf<V>>(rank) - offset())) ^ flip;
     } else {
-      return key ^ flip;
+      return rank ^ flip;
     }
   }
 
-  // Unlike keys, ranks tie where IEEE values do: both zeros are equal, and so are all NaNs.
-  template <class V>
-  [[nodiscard]] NPU_SIM_INLINE auto rank(V bits) const {
-    if constexpr (!kFloat) {
-      return bits ^ flip;
-    } else if constexpr (sizeof(Lane) == 2) {
-      const V magnitude = bits & kMagnitude;
-      const V value = (bits ^ flip) < 0 ? -magnitude : magnitude;
-      return magnitude > infinity ? splat<V>(kMagnitude) : value;
-    } else {
-      return as<Vector<std::conditional_t<sizeof(Lane) == 4, float, double>, kLanesOf<V>>>(bits ^
-                                                                                           flip);
-    }
-  }
-
-  // Whether one rank is strictly more extreme than another. NaN beats every number.
-  template <class R>
-  [[nodiscard]] NPU_SIM_INLINE static auto beats(R challenger, R holder) {
-    if constexpr (std::is_floating_point_v<LaneOf<R>>) {
-      return ~(challenger <= holder) & (holder == holder);  // NOLINT(misc-redundant-expression)
-    } else {
-      return challenger > holder;
-    }
+  [[nodiscard]] NPU_SIM_INLINE Lane zero_rank() const { return static_cast<Lane>(offset()); }
+  [[nodiscard]] NPU_SIM_INLINE Lane nan_rank() const {
+    return static_cast<Lane>(offset() + infinity + 1);
   }
 
  private:
-  [[nodiscard]] NPU_SIM_INLINE auto nan_count() const {
-    return static_cast<std::make_unsigned_t<Lane>>(kMagnitude - infinity);
+  [[nodiscard]] NPU_SIM_INLINE auto offset() const {
+    return static_cast<std::make_unsigned_t<Lane>>(infinity | kSign);
   }
 
+  // From sign and magnitude, and back.
   template <class V>
-  NPU_SIM_INLINE static V mirror_negatives(V bits) {
-    return bits ^ ((bits >> (8 * sizeof(Lane) - 1)) & kMagnitude);
+  NPU_SIM_INLINE static V twos_complement(V bits) {
+    return absolute(bits) ^ (bits & kSign);
   }
 };
 

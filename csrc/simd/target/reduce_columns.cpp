@@ -9,20 +9,57 @@ constexpr int64_t kStripBytes = 16384;
 constexpr int64_t kPackedStripBytes = 1024;
 constexpr int64_t kRowsPerPass = 8;  // Rows folded per load and store of the running state.
 
-template <Fold kFold, class V, class O>
+template <bool kIndexed, class V, class O>
 class Strip {
   using Lane = typename O::Lane;
-  using F = FoldFor<kFold, O, V>;
+  using F = std::conditional_t<kIndexed, IndexedFold<O, V>, RangeFold<O, V>>;
   static constexpr int64_t kLanes = kLanesOf<V>;
   static constexpr int64_t kColumns = kStripBytes / sizeof(Lane);
   static constexpr int64_t kPackedColumns = kPackedStripBytes / sizeof(Lane);
+
+  // Contiguous memory for a strip's results.
+  struct Targets {
+    Lane* first;
+    Lane* second;
+  };
 
  public:
   static int64_t widest(const Reduction& job) {
     return job.inner.in_stride == 1 ? kColumns : kPackedColumns;
   }
 
-  NPU_SIM_INLINE void fold(O order, const Reduction& job, const Lane* columns, int64_t width) {
+  NPU_SIM_INLINE void reduce(O order, const Reduction& job, const Lane* columns, int64_t offset,
+                             int64_t width) {
+    const int64_t stride = job.inner.out_stride;
+    const auto output = [&](void* start) { return static_cast<Lane*>(start) + offset; };
+    const bool both = job.fold == Fold::kBoth;
+    fold(order, job, columns, width,
+         {.first = stride == 1 ? output(job.first_output) : results_[0],
+          .second = stride == 1 && both ? output(job.second_output) : results_[1]});
+    for (int i = 0; i < (both ? 2 : 1) && stride != 1; ++i) {
+      copy(sizeof(Lane), output(i == 0 ? job.first_output : job.second_output), {0, stride},
+           results_[i], {0, 1}, 1, width);
+    }
+    if constexpr (kIndexed) {
+      int64_t* __restrict indices = static_cast<int64_t*>(job.second_output) + offset;
+      for (int64_t column = 0; column < width; ++column) {
+        indices[column * stride] = results_[1][column];  // NOLINT(bugprone-signed-char-misuse)
+      }
+    }
+  }
+
+ private:
+  NPU_SIM_INLINE void fold(O order, const Reduction& job, const Lane* columns, int64_t width,
+                           Targets targets) {
+    const auto write = [&](int64_t slot, const F& fold) __attribute__((always_inline)) {
+      const int64_t column = smaller(slot * kLanes, width - kLanes);
+      store(targets.first + column, fold.extreme(order, first_extreme(job)));
+      if constexpr (kIndexed) {
+        store(targets.second + column, fold.index);
+      } else if (job.fold == Fold::kBoth) {
+        store(targets.second + column, fold.extreme(order, Extreme::kMax));
+      }
+    };
     for (int64_t first_row = 0; first_row < job.reduced.size; first_row += kRowsPerPass) {
       const int64_t count = smaller(kRowsPerPass, job.reduced.size - first_row);
       const Lane* rows = columns + first_row * job.reduced.in_stride;
@@ -33,46 +70,24 @@ class Strip {
         rows = packed_[0];
         row_stride = kPackedColumns;
       }
-      if (count == kRowsPerPass) {
-        fold_pass(order, rows, row_stride, first_row, kRowsPerPass, width);  // Unrolls.
-      } else {
-        fold_pass(order, rows, row_stride, first_row, count, width);
+      if (first_row + count == job.reduced.size) {
+        return fold_pass(order, rows, row_stride, first_row, count, width, write);
       }
+      fold_pass(order, rows, row_stride, first_row, kRowsPerPass, width,
+                [&](int64_t slot, const F& fold) { folds_[slot] = fold; });
       // Nothing later can beat a NaN. Looking only at powers of two keeps the cost out of sight.
-      if (O::kFloat && first_row != 0 && (first_row & (first_row - 1)) == 0 &&
-          all_nan(order, width)) {
-        return;
+      if (O::kFloat && (first_row & (first_row - 1)) == 0 && all_nan(order, width)) {
+        break;
       }
+    }
+    for (int64_t slot = 0; slot * kLanes < width; ++slot) {
+      write(slot, folds_[slot]);
     }
   }
 
-  NPU_SIM_INLINE void write(O order, const Reduction& job, int64_t offset, int64_t width) {
-    const int64_t stride = job.inner.out_stride;
-    const auto write_lanes = [&](void* output, auto lanes_of) {
-      Lane* out = static_cast<Lane*>(output) + offset;
-      spread(stride == 1 ? out : results_, width, lanes_of);
-      if (stride != 1) {
-        copy(sizeof(Lane), out, {0, stride}, results_, {0, 1}, 1, width);
-      }
-    };
-    write_lanes(job.first_output, [&](const F& fold) { return fold.first(order); });
-    if constexpr (kFold != Fold::kValue) {
-      const auto second = [&](const F& fold) { return fold.second(order); };
-      if constexpr (kFold == Fold::kBoth) {
-        write_lanes(job.second_output, second);
-      } else {
-        spread(results_, width, second);
-        int64_t* __restrict indices = static_cast<int64_t*>(job.second_output) + offset;
-        for (int64_t column = 0; column < width; ++column) {
-          indices[column * stride] = results_[column];  // NOLINT(bugprone-signed-char-misuse)
-        }
-      }
-    }
-  }
-
- private:
+  template <class Keep>
   NPU_SIM_INLINE void fold_pass(O order, const Lane* rows, int64_t row_stride, int64_t first_row,
-                                int64_t count, int64_t width) {
+                                int64_t count, int64_t width, const Keep& keep) {
     // A long row is a stream of its own. After a short one, the next pass is what comes soon.
     const int64_t ahead =
         width * sizeof(Lane) > 2048 ? 512 / sizeof(Lane) : kRowsPerPass * row_stride;
@@ -80,7 +95,7 @@ class Strip {
       const Lane* column = rows + smaller(slot * kLanes, width - kLanes);
       const auto fold_of = [&](int64_t row) __attribute__((always_inline)) {
         __builtin_prefetch(column + row * row_stride + ahead);
-        return F::start(order, load<V>(column + row * row_stride),
+        return F::start(order, load_once<V>(column + row * row_stride),
                         splat<V>(static_cast<Lane>(first_row + row)));
       };
       // Each pass starts afresh, so that it need not wait for the one before.
@@ -88,47 +103,40 @@ class Strip {
       for (int64_t row = 1; row < count; ++row) {
         fold.merge(fold_of(row));
       }
-      if (first_row == 0) {
-        folds_[slot] = fold;
-      } else {
-        folds_[slot].merge(fold);
+      if (first_row != 0) {
+        F earlier = folds_[slot];
+        earlier.merge(fold);
+        fold = earlier;
       }
+      keep(slot, fold);
     }
   }
 
   [[nodiscard]] NPU_SIM_INLINE bool all_nan(O order, int64_t width) const {
     for (int64_t slot = 0; slot * kLanes < width; ++slot) {
-      if (largest_lane<V>(~order.is_nan(folds_[slot].first(order)) & 1) != 0) {
+      if (any_lane<V>(~order.is_nan(folds_[slot].extreme(order, Extreme::kMax)))) {
         return false;
       }
     }
     return true;
   }
 
-  template <class LanesOf>
-  NPU_SIM_INLINE void spread(Lane* out, int64_t width, const LanesOf& lanes_of) const {
-    for (int64_t slot = 0; slot * kLanes < width; ++slot) {
-      store(out + smaller(slot * kLanes, width - kLanes), lanes_of(folds_[slot]));
-    }
-  }
-
   F folds_[kColumns / kLanes];
   alignas(kVectorBytes) Lane packed_[kRowsPerPass][kPackedColumns];
-  alignas(kVectorBytes) Lane results_[kColumns];
+  alignas(kVectorBytes) Lane results_[2][kColumns];
 };
 
-template <Fold kFold, class V, class O>
+template <bool kIndexed, class V, class O>
 [[gnu::noinline]] void reduce_each_strip(O order, const Reduction job) {
-  Strip<kFold, V, O> strip;
+  Strip<kIndexed, V, O> strip;
   const int64_t widest = strip.widest(job);
-  for (int64_t next = 0; next < job.inner.size; next += widest) {
-    const int64_t start = smaller(next, job.inner.size - kLanesOf<V>);
-    const int64_t width = smaller(widest, job.inner.size - start);
-    for (int64_t outer = 0; outer < job.outer.size; ++outer) {
+  for (int64_t outer = 0; outer < job.outer.size; ++outer) {
+    for (int64_t next = 0; next < job.inner.size; next += widest) {
+      const int64_t start = smaller(next, job.inner.size - kLanesOf<V>);
       const auto* columns = static_cast<const typename O::Lane*>(job.input) +
                             outer * job.outer.in_stride + start * job.inner.in_stride;
-      strip.fold(order, job, columns, width);
-      strip.write(order, job, outer * job.outer.out_stride + start * job.inner.out_stride, width);
+      strip.reduce(order, job, columns, outer * job.outer.out_stride + start * job.inner.out_stride,
+                   smaller(widest, job.inner.size - start));
     }
   }
 }
@@ -136,8 +144,9 @@ template <Fold kFold, class V, class O>
 }  // namespace
 
 void reduce_columns(const Reduction& job) {
-  with_fold(job, job.inner.size,
-            [&]<Fold kFold, class V>(auto order) { reduce_each_strip<kFold, V>(order, job); });
+  with_lanes(job, job.inner.size, [&]<bool kIndexed, class V>(auto order) {
+    reduce_each_strip<kIndexed, V>(kIndexed ? order.toward(job.extreme) : order, job);
+  });
 }
 
 }  // namespace npu_sim::simd::NPU_SIM_TARGET

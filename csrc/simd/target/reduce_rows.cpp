@@ -1,144 +1,272 @@
-// Reduces with vectors that run along the reduced axis.
+// Reduces with vectors that run along the reduced axis. Merging the lanes of a vector is slow, so
+// rows go in batches whose lanes are merged together.
 #include "simd/target/entry_points.h"
 #include "simd/target/folds.h"
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-constexpr int64_t kPrefetchBytes = 4096;
+// An index is searched for in one window of a row. Positions in it must fit a lane.
+template <class V>
+constexpr int64_t kWindow = sizeof(LaneOf<V>) == 1 ? 64 : 16 * kLanesOf<V>;
 
-// Returns the fold of a stretch, in one lane.
-template <class F, class V, class O>
-NPU_SIM_INLINE auto fold_stretch(O order, const typename O::Lane* data, int64_t length) {
-  constexpr int64_t kLanes = kLanesOf<V>;
-  const auto at = [&](int64_t offset) {
-    __builtin_prefetch(reinterpret_cast<const char*>(data + offset) + kPrefetchBytes);
-    return load<V>(data + offset);
-  };
-  F fold = F::start(order, at(length - kLanes));
-  int64_t done = 0;
-  if (O::kFloat && length > 8 * kLanes) {
-    // Floats need no keys here. Among the raw bits, the signed maximum and the two unsigned
-    // extremes always include the largest value, the smallest, and a NaN if there is one.
-    V signed_max = at(0);
-    auto unsigned_max = as<UnsignedOf<V>>(signed_max);
-    auto unsigned_min = unsigned_max;
-    for (; done + 2 * kLanes < length; done += 2 * kLanes) {
-      const V a = at(done);
-      const V b = at(done + kLanes);
-      signed_max = larger(signed_max, larger(a, b));
-      unsigned_max = larger(unsigned_max, larger(as<UnsignedOf<V>>(a), as<UnsignedOf<V>>(b)));
-      unsigned_min = smaller(unsigned_min, smaller(as<UnsignedOf<V>>(a), as<UnsignedOf<V>>(b)));
-    }
-    fold.merge(F::start(order, signed_max));
-    fold.merge(F::start(order, as<V>(unsigned_max)));
-    fold.merge(F::start(order, as<V>(unsigned_min)));
-  }
-  for (; !O::kFloat && done + 2 * kLanes < length; done += 2 * kLanes) {
-    F pair = F::start(order, at(done));
-    pair.merge(F::start(order, at(done + kLanes)));
-    fold.merge(pair);
-  }
-  for (; done + kLanes < length; done += kLanes) {
-    fold.merge(F::start(order, at(done)));
-  }
-  return fold.across_lanes();
-}
+// After each span, a NaN ends the row: nothing can beat it.
+constexpr int64_t kSpanWindows = 32;
 
-// The position of the first element for which `ties` holds. There is one.
-template <class V, class Ties>
-NPU_SIM_INLINE int64_t locate(const LaneOf<V>* data, int64_t length, const Ties& ties) {
-  using Lane = LaneOf<V>;
-  constexpr int64_t kLanes = kLanesOf<V>;
-  constexpr int64_t kWindow = sizeof(Lane) == 1 ? 64 : 16 * kLanes;  // Positions must fit a lane.
-  for (int64_t start = 0;; start += kWindow) {
-    start = smaller(start, length - kLanes);
-    const int64_t last = smaller(kWindow, length - start) - kLanes;
-    // Counts down from the window's end, so that the first tie is the largest and none is zero.
-    const V countdown = static_cast<Lane>(kWindow) - lane_numbers<V>();
-    V marks = countdown - static_cast<Lane>(last);
-    V found{};
-    for (int64_t at = last; at > 0; at -= kLanes, marks += kLanes) {
-      found = ties(load<V>(data + start + at)) ? marks : found;
-    }
-    found = ties(load<V>(data + start)) ? countdown : found;
-    if (const Lane first = largest_lane(found); first != 0) {
-      return start + kWindow - first;
-    }
-  }
-}
+// The rows of a batch that are searched should still be in the first-level cache.
+constexpr int64_t kSearchedBatchBytes = 24 << 10;
 
-template <class F>
-struct RowResult {
-  F fold;
-  int64_t block_start;  // Of the first block that holds the extreme.
-  int64_t block_size;
+template <class V>
+struct LargestFold {
+  V largest;
+
+  NPU_SIM_INLINE void merge(const LargestFold& other) { largest = larger(largest, other.largest); }
+  NPU_SIM_INLINE static LargestFold pick(const LargestFold& a, const LargestFold& b, V picks) {
+    return {pick_lanes(a.largest, b.largest, picks)};
+  }
 };
 
-// Goes block by block, and stops at a NaN, which nothing later can beat.
-template <class F, class V, int64_t kBlockBytes, class O>
-NPU_SIM_INLINE auto fold_row(O order, const typename O::Lane* row, int64_t length) {
-  constexpr int64_t kBlock = kBlockBytes / sizeof(typename O::Lane);
-  if (O::kFloat && length > 16 * kLanesOf<V> &&
-      largest_lane(load<V>(row) & O::kMagnitude) > order.infinity) {
-    length = kLanesOf<V>;
-  }
-  const int64_t size = smaller(kBlock, length);
-  RowResult result{fold_stretch<F, V>(order, row, size), 0, size};
-  for (int64_t next = kBlock; next < length; next += kBlock) {
-    const auto best = result.fold.first(order);
-    if (O::kFloat && order.is_nan(best)[0] != 0) {
-      break;
+// Merges all lanes of folds[i] into lane i, for up to as many folds as there are lanes. Each step
+// halves two folds with one pair of shuffles, so in a full batch a fold costs one step.
+template <class V, int kStep = kLanesOf<V> / 2, class F>
+NPU_SIM_INLINE F across_lanes(F* folds, int64_t count) {
+  if constexpr (kStep == 0) {
+    return folds[0];
+  } else {
+    const V picks = lane_numbers<V>() + (lane_numbers<V>() & kStep) * (kLanesOf<V> / kStep);
+    const auto halves = smaller<int64_t>(count, kStep);
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < halves; ++i) {
+      const F& partner = folds[i + kStep < count ? i + kStep : i];
+      F merged = F::pick(folds[i], partner, picks);
+      merged.merge(F::pick(folds[i], partner, picks ^ kStep));
+      folds[i] = merged;
     }
-    const int64_t start = smaller(next, length - kLanesOf<V>);
-    const auto fold = fold_stretch<F, V>(order, row + start, smaller(kBlock, length - start));
-    if (O::beats(order.rank(fold.first(order)), order.rank(best))[0] != 0) {
-      result.block_start = start;
-      result.block_size = smaller(kBlock, length - start);
-    }
-    result.fold.merge(fold);
+    return across_lanes<V, kStep / 2>(folds, halves);
   }
-  return result;
 }
 
-// Finds the winning block by value alone, then searches only that block.
+// Folds at least a vector of elements, lane by lane.
 template <class V, class O>
-NPU_SIM_INLINE int64_t index_in_row(O order, const typename O::Lane* row, int64_t length) {
-  const auto [fold, start, size] = fold_row<ValueFold<O, V>, V, 4096>(order, row, length);
-  const V extreme = splat<V>(fold.first(order)[0]);
-  const auto magnitude = extreme[0] & O::kMagnitude;
-  if (O::kFloat && (magnitude == 0 || magnitude > order.infinity)) {
-    const auto rank = order.rank(extreme);
-    return start +
-           locate<V>(row + start, size, [=](V bits) { return ~O::beats(rank, order.rank(bits)); });
+NPU_SIM_INLINE auto fold_stretch(O order, const LaneOf<V>* data, int64_t length) {
+  constexpr int64_t kLanes = kLanesOf<V>;
+  const auto pair = [&](int64_t first, int64_t second) __attribute__((always_inline)) {
+    auto both = RangeFold<O, V>::start(order, load_once<V>(data + first));
+    both.merge(RangeFold<O, V>::start(order, load_once<V>(data + second)));
+    return both;
+  };
+  const int64_t last = length - kLanes;
+  auto fold = pair(0, last);
+  int64_t next = kLanes;
+  if (last > 5 * kLanes) {
+    // Loads that straddle cache lines halve the speed of the second-level cache.
+    for (next = to_next_vector<V>(data); next + 3 * kLanes < last; next += 4 * kLanes) {
+      auto four = pair(next, next + kLanes);
+      four.merge(pair(next + 2 * kLanes, next + 3 * kLanes));
+      fold.merge(four);
+    }
   }
-  return start + locate<V>(row + start, size, [=](V bits) { return bits == extreme; });
+#pragma GCC unroll 1
+  for (; next < last; next += 2 * kLanes) {
+    fold.merge(pair(next, smaller(next + kLanes, last)));
+  }
+  return fold;
 }
 
-template <Fold kFold, class V, class O>
+// A row that is full of NaN is as good as its first vector.
+template <class V, class O>
+NPU_SIM_INLINE bool starts_with_nan(O order, const LaneOf<V>* row) {
+  return O::kFloat && any_lane(order.is_nan(load<V>(row)));
+}
+
+template <class V, class O>
+NPU_SIM_INLINE auto fold_long_row(O order, const LaneOf<V>* row, int64_t length) {
+  constexpr int64_t kSpan = kSpanWindows * 16 * kLanesOf<V>;
+  auto fold = RangeFold<O, V>::start(order, load<V>(row));
+  bool decided = starts_with_nan<V>(order, row);
+  for (int64_t next = 0; !decided; next += kSpan) {
+    const int64_t start = smaller(next, length - kLanesOf<V>);
+    fold.merge(fold_stretch<V>(order, row + start, smaller(kSpan, length - start)));
+    decided = next + kSpan >= length ||
+              (O::kFloat && any_lane(order.is_nan(fold.extreme(order, Extreme::kMax))));
+  }
+  return fold;
+}
+
+// Contiguous rows, and where the results of the first one go.
+template <class Lane>
+struct Batch {
+  const Lane* rows;
+  int64_t stride;
+  int64_t count;
+  int64_t out;
+};
+
+template <class V, class O>
+NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>> batch) {
+  const int64_t length = job.reduced.size;
+  RangeFold<O, V> folds[kLanesOf<V>];
+  const auto fold_each = [&](auto fold_row) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < batch.count; ++i) {
+      folds[i] = fold_row(order, batch.rows + i * batch.stride, length);
+    }
+  };
+  if (length > 32 * kLanesOf<V>) {
+    fold_each(fold_long_row<V, O>);
+  } else {
+    fold_each(fold_stretch<V, O>);
+  }
+  const auto fold = across_lanes<V>(folds, batch.count);
+  const auto write = [&](void* output, Extreme which) __attribute__((always_inline)) {
+    auto* out = static_cast<LaneOf<V>*>(output) + batch.out;
+    const V results = fold.extreme(order, which);
+    if (batch.count == kLanesOf<V> && job.inner.out_stride == 1) {
+      return store(out, results);
+    }
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < batch.count; ++i) {
+      out[i * job.inner.out_stride] = results[i];
+    }
+  };
+  write(job.first_output, first_extreme(job));
+  if (job.fold == Fold::kBoth) {
+    write(job.second_output, Extreme::kMax);
+  }
+}
+
+// Finds indices in two steps: the winning window by value alone, then the position in it.
+template <class V, class O>
+class IndexSearch {
+  using Lane = LaneOf<V>;
+  static constexpr int64_t kLanes = kLanesOf<V>;
+
+  struct Window {
+    int64_t start;
+    int64_t length;
+  };
+
+ public:
+  NPU_SIM_INLINE IndexSearch(O upward, const Reduction& job)
+      : upward_(upward), order_(upward.toward(job.extreme)), job_(job) {}
+
+  NPU_SIM_INLINE void run(Batch<Lane> batch) const {
+    const int64_t length = job_.reduced.size;
+    const auto row = [&](int64_t i) { return batch.rows + i * batch.stride; };
+    LargestFold<V> folds[kLanes];
+    Window windows[kLanes];
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < batch.count; ++i) {
+      windows[i] = {0, length};
+      folds[i] = {length <= kWindow<V> ? ranks_in(row(i), windows[i]) : narrow(row(i), windows[i])};
+    }
+    const V best = across_lanes<V>(folds, batch.count).largest;
+    const V wanted = order_.from_rank(best);
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < batch.count; ++i) {
+      const Lane rank = best[i];
+      const Lane only_bits = wanted[i];
+      if (O::kFloat && (rank == order_.zero_rank() || rank == order_.nan_rank())) {
+        folds[i] = {mark(row(i), windows[i], [&](V bits) { return order_.rank(bits) == rank; })};
+      } else {
+        folds[i] = {mark(row(i), windows[i], [&](V bits) { return bits == only_bits; })};
+      }
+    }
+    const V marks = across_lanes<V>(folds, batch.count).largest;
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < batch.count; ++i) {
+      const int64_t index = windows[i].start + windows[i].length - marks[i];
+      const int64_t out = batch.out + i * job_.inner.out_stride;
+      static_cast<Lane*>(job_.first_output)[out] = row(i)[index];
+      static_cast<int64_t*>(job_.second_output)[out] = index;
+    }
+  }
+
+ private:
+  [[nodiscard]] NPU_SIM_INLINE V ranks_in(const Lane* row, Window window) const {
+    const auto fold = fold_stretch<V>(upward_, row + window.start, window.length);
+    return order_.rank(fold.extreme(upward_, job_.extreme));
+  }
+
+  // Narrows a whole row to the first window that holds its extreme, and returns the rank of that.
+  NPU_SIM_INLINE V narrow(const Lane* row, Window& window) const {
+    if (starts_with_nan<V>(upward_, row)) {
+      window.length = kLanes;
+      return splat<V>(order_.nan_rank());
+    }
+    // Windows lie on whole vectors of memory, so the first and the last are cut short.
+    const int64_t length = window.length;
+    const auto window_at = [&](int64_t position) {
+      const int64_t start = smaller(larger<int64_t>(position, 0), length - kLanes);
+      return Window{start, larger(smaller(position + kWindow<V>, length) - start, kLanes)};
+    };
+    int64_t next = to_next_vector<V>(row) - kLanes;
+    int64_t winner = next;
+    Lane best = O::kSign;
+    while (next < length && !(O::kFloat && best == order_.nan_rank())) {
+      const int64_t span = next;
+      V ranks = splat<V>(best);
+      V marks{};
+      for (Lane mark = kSpanWindows; mark > 0 && next < length; --mark, next += kWindow<V>) {
+        const V challengers = ranks_in(row, window_at(next));
+        marks = challengers > ranks ? splat<V>(mark) : marks;
+        ranks = larger(ranks, challengers);
+      }
+      if (const Lane top = largest_lane(ranks); top > best) {
+        best = top;
+        winner = span + (kSpanWindows - largest_lane(ranks == top ? marks : V{})) * kWindow<V>;
+      }
+    }
+    window = window_at(winner);
+    return splat<V>(best);
+  }
+
+  // For each lane, how far from the window's end its first tie is. Zero if it has none.
+  template <class Ties>
+  NPU_SIM_INLINE static V mark(const Lane* row, Window window, const Ties& ties) {
+    const Lane* data = row + window.start;
+    V distances = static_cast<Lane>(kLanes) - lane_numbers<V>();
+    V marks{};
+#pragma GCC unroll 1
+    for (int64_t at = window.length - kLanes; at > 0; at -= kLanes, distances += kLanes) {
+      marks = ties(load<V>(data + at)) ? distances : marks;
+    }
+    return ties(load<V>(data)) ? static_cast<Lane>(window.length) - lane_numbers<V>() : marks;
+  }
+
+  O upward_;
+  O order_;
+  const Reduction& job_;
+};
+
+template <bool kIndexed, class V, class O>
 [[gnu::noinline]] void reduce_each_row(O order, const Reduction job) {
   using Lane = typename O::Lane;
   alignas(kVectorBytes) Lane packed[kMaxPackedRowBytes / sizeof(Lane)];
   const int64_t length = job.reduced.size;
+  const int64_t step = job.reduced.in_stride;
+  const int64_t room = (step != 1 ? kMaxPackedRowBytes : kSearchedBatchBytes) / sizeof(Lane);
+  int64_t size = kLanesOf<V>;
+  while ((step != 1 || kIndexed) && size > 1 && size * length > room) {
+    size /= 2;
+  }
   for (int64_t outer = 0; outer < job.outer.size; ++outer) {
-    for (int64_t inner = 0; inner < job.inner.size; ++inner) {
-      const Lane* row = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride +
-                        inner * job.inner.in_stride;
-      if (job.reduced.in_stride != 1) {
-        copy(sizeof(Lane), packed, {0, 1}, row, {0, job.reduced.in_stride}, 1, length);
-        row = packed;
+    for (int64_t inner = 0; inner < job.inner.size; inner += size) {
+      Batch<Lane> batch{.rows = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride +
+                                inner * job.inner.in_stride,
+                        .stride = job.inner.in_stride,
+                        .count = smaller(size, job.inner.size - inner),
+                        .out = outer * job.outer.out_stride + inner * job.inner.out_stride};
+      if (step != 1) {
+        copy(sizeof(Lane), packed, {length, 1}, batch.rows, {batch.stride, step}, batch.count,
+             length);
+        batch.rows = packed;
+        batch.stride = length;
       }
-      const int64_t out = outer * job.outer.out_stride + inner * job.inner.out_stride;
-      if constexpr (kFold == Fold::kIndexed) {
-        const int64_t index = index_in_row<V>(order, row, length);
-        static_cast<Lane*>(job.first_output)[out] = row[index];
-        static_cast<int64_t*>(job.second_output)[out] = index;
+      if constexpr (kIndexed) {
+        IndexSearch<V, O>(order, job).run(batch);
       } else {
-        const auto fold = fold_row<FoldFor<kFold, O, V>, V, 32768>(order, row, length).fold;
-        static_cast<Lane*>(job.first_output)[out] = fold.first(order)[0];
-        if constexpr (kFold == Fold::kBoth) {
-          static_cast<Lane*>(job.second_output)[out] = fold.second(order)[0];
-        }
+        find_values<V>(order, job, batch);
       }
     }
   }
@@ -147,8 +275,8 @@ template <Fold kFold, class V, class O>
 }  // namespace
 
 void reduce_rows(const Reduction& job) {
-  with_fold(job, job.reduced.size,
-            [&]<Fold kFold, class V>(auto order) { reduce_each_row<kFold, V>(order, job); });
+  with_lanes(job, job.reduced.size,
+             [&]<bool kIndexed, class V>(auto order) { reduce_each_row<kIndexed, V>(order, job); });
 }
 
 }  // namespace npu_sim::simd::NPU_SIM_TARGET

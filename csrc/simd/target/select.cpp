@@ -8,21 +8,22 @@ namespace {
 // What is known at compile time about which operands are one repeated value.
 enum class Repeats : uint8_t { kNone, kAllButFirst, kUnknown };
 
-// `order` is the upward one. A tie keeps a.
+// `order` is the upward one. NaN wins, and a tie keeps a.
 template <Extreme kExtreme, class O, class V>
 NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
-  if constexpr (O::kFloat && sizeof(typename O::Lane) > 2) {
-    // The first line is one instruction, and already keeps a NaN in a.
-    const auto x = as<decltype(order.rank(a))>(a);
-    const auto y = as<decltype(order.rank(b))>(b);
-    const auto ordered = kExtreme == Extreme::kMax ? (y > x ? y : x) : (y < x ? y : x);
-    return as<V>(y == y ? ordered : y);  // NOLINT(misc-redundant-expression)
+  using Lane = typename O::Lane;
+  if constexpr (!O::kFloat) {
+    const Lane flip = sizeof(Lane) == 1 ? order.flip : 0;  // Only bytes may be unsigned.
+    const V x = a ^ flip;
+    const V y = b ^ flip;
+    return (kExtreme == Extreme::kMax ? larger(x, y) : smaller(x, y)) ^ flip;
+  } else if constexpr (sizeof(Lane) == 2) {
+    return order.template ordinal<kExtreme>(b) > order.template ordinal<kExtreme>(a) ? b : a;
   } else {
-    // Only bytes may be unsigned. For the rest, a constant flip compiles to nothing.
-    const O toward =
-        O{sizeof(typename O::Lane) == 1 ? order.flip : typename O::Lane{0}, order.infinity}.toward(
-            kExtreme);
-    return O::beats(toward.rank(b), toward.rank(a)) ? b : a;
+    using Floats = Vector<std::conditional_t<sizeof(Lane) == 4, float, double>, kLanesOf<V>>;
+    const auto y = as<Floats>(b);
+    const auto ordered = first_if_beyond<kExtreme>(y, as<Floats>(a));
+    return as<V>(y == y ? ordered : y);  // NOLINT(misc-redundant-expression)
   }
 }
 
@@ -42,15 +43,15 @@ template <class V, Repeats kRepeats, class O, class Choose>
         const bool repeated = kRepeats == Repeats::kUnknown
                                   ? block.inputs[k].repeated
                                   : kRepeats == Repeats::kAllButFirst && k > 0;
-        return repeated ? firsts[k] : load<V>(start(k) + at);
+        return repeated ? firsts[k] : load_once<V>(start(k) + at);
       };
       const V chosen = choose(operand(0), operand(1), operand(2));
       return O::kFloat && saturate ? order.saturated(chosen) : chosen;
     };
     Lane* out = static_cast<Lane*>(block.out) + row * block.out_row_stride;
     // The two ends overlap the aligned vectors between them, which in place destroy their operands.
-    const V head = result(0);
     const V tail = result(last);
+    const V head = last == 0 ? tail : result(0);
 #pragma GCC unroll 2
     for (int64_t at = to_next_vector<V>(out); at < last; at += kLanes) {
       store(out + at, result(at), streams);

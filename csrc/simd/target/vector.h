@@ -55,6 +55,18 @@ NPU_SIM_INLINE V load(const void* from) {
   return vector;
 }
 
+// The compiler would repeat the load in each instruction that uses it, as if loads were free.
+template <class V>
+NPU_SIM_INLINE V load_once(const void* from) {
+  V vector = load<V>(from);
+#ifdef __AVX2__
+  if constexpr (sizeof(V) >= 16) {
+    asm("" : "+v"(vector));
+  }
+#endif
+  return vector;
+}
+
 template <class V>
 NPU_SIM_INLINE void store(void* to, V vector) {
   std::memcpy(to, &vector, sizeof(V));
@@ -115,6 +127,35 @@ NPU_SIM_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// Of two float vectors, the lanes of a that are strictly more extreme, and otherwise those of b.
+// On x86 that is one instruction, which the compiler does not find.
+template <Extreme kExtreme, class V>
+NPU_SIM_INLINE V first_if_beyond(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) >= 16) {
+    V result;
+    if constexpr (kExtreme == Extreme::kMax && sizeof(LaneOf<V>) == 4) {
+      asm("vmaxps %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    } else if constexpr (kExtreme == Extreme::kMax) {
+      asm("vmaxpd %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    } else if constexpr (sizeof(LaneOf<V>) == 4) {
+      asm("vminps %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    } else {
+      asm("vminpd %2, %1, %0" : "=v"(result) : "v"(a), "vm"(b));
+    }
+    return result;
+  }
+#endif
+  return kExtreme == Extreme::kMax ? larger(a, b) : smaller(a, b);
+}
+
+// The lowest value has no opposite, and stays as it is.
+template <class V>
+NPU_SIM_INLINE V absolute(V vector) {
+  const auto bits = as<UnsignedOf<V>>(vector);
+  return as<V>(smaller(bits, -bits));
+}
+
 template <class V>
 NPU_SIM_INLINE V lane_numbers() {
   return []<int... kLane>(std::integer_sequence<int, kLane...>) {
@@ -148,6 +189,17 @@ NPU_SIM_INLINE LaneOf<V> largest_lane(V vector) {
   } else {
     const V partners = lane_numbers<V>() ^ (kLive / 2);
     return largest_lane<V, kLive / 2>(larger(vector, pick_lanes(vector, vector, partners)));
+  }
+}
+
+// Whether a comparison holds in any lane.
+template <class V>
+NPU_SIM_INLINE bool any_lane(V holds) {
+  if constexpr (sizeof(V) < 16) {
+    return holds[0] != 0;
+  } else {
+    using Words = Vector<uint32_t, sizeof(V) / 4>;
+    return largest_lane(as<Words>(holds)) != 0;
   }
 }
 

@@ -1,0 +1,29 @@
+// Shares a pass over memory between PyTorch's threads.
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+namespace npu_sim::kernels {
+
+// Below this many bytes of traffic per thread, starting the pool costs more than it saves. Data
+// that has to be packed first moves about four times slower.
+inline constexpr int64_t kGrainBytes = 320 << 10;
+inline constexpr int64_t kPackedGrainBytes = kGrainBytes / 4;
+
+inline int64_t threads_for(int64_t traffic, int64_t grain) {
+  return traffic < 2 * grain ? 1 : std::min<int64_t>(traffic / grain, at::get_num_threads());
+}
+
+// Calls body(begin, end) on each thread's share of `count` units of work.
+template <class Body>
+void share(int64_t count, int64_t threads, const Body& body) {
+  if (threads == 1) {
+    body(0, count);
+  } else {
+    at::parallel_for(0, count, at::divup(count, threads), body);
+  }
+}
+
+}  // namespace npu_sim::kernels
