@@ -39,7 +39,8 @@ void for_each_row(const at::Tensor& tensor, bool in_place, const VisitRow& visit
 void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool saturate) {
   const simd::Type type = checked_simd_type(dtype);
   for_each_block(
-      nest, [&](const simd::Block& block) { loops().select(type, selection, block, saturate); });
+      nest, [&](const simd::Block& block) { loops().select(type, selection, block, saturate); },
+      simd::longest_select_step(nest.input_bytes));
 }
 
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted) {

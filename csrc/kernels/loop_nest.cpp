@@ -31,11 +31,12 @@ void sort_and_coalesce(c10::SmallVector<Dim, 4>& dims) {
   dims.resize(std::max<size_t>(count, 1), Dim{.size = 1, .strides = {1, 1}});
 }
 
-bool is_row_major(const at::TensorBase& tensor) {
-  int64_t faster = 0;
-  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
-    const int64_t stride = tensor.strides()[dim];
-    if (tensor.sizes()[dim] != 1 && stride <= std::exchange(faster, stride)) {
+// Whether the strides put all dims in one strict order, which no other operand can then change.
+bool decides_layout(const at::TensorBase& tensor) {
+  const at::IntArrayRef strides = tensor.strides();
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (tensor.sizes()[dim] < 2 || strides[dim] == 0 ||
+        std::ranges::count(strides, strides[dim]) > 1) {
       return false;
     }
   }
@@ -116,26 +117,35 @@ bool all_fit_first(Inputs inputs) {
   });
 }
 
+at::TensorBase empty_like(const at::TensorBase& tensor, c10::ScalarType dtype) {
+  if (tensor.is_non_overlapping_and_dense()) {
+    return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), dtype);
+  }
+  if (decides_layout(tensor) && std::ranges::is_sorted(tensor.strides(), std::greater())) {
+    return at::detail::empty_cpu(tensor.sizes(), dtype);
+  }
+  return at::detail::empty_strided_cpu(
+      tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
+}
+
 std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtype) {
   const at::TensorBase& first = *inputs[0];
-  const auto all = [&](auto holds) {
-    return std::ranges::all_of(inputs, [&](const at::TensorBase* input) { return holds(*input); });
+  const auto all_alike = [&](auto holds) {
+    return std::ranges::all_of(inputs, [&](const at::TensorBase* input) {
+      return (input == &first || input->sizes() == first.sizes()) && holds(*input);
+    });
   };
-  const auto like_first = [&](const at::TensorBase& input) {
-    return input.sizes() == first.sizes();
-  };
-  // Dims of size 0 or 1 get strides that only the iterator itself can predict.
-  const bool unambiguous =
-      std::ranges::all_of(first.sizes(), [](int64_t size) { return size > 1; });
-  if (all([&](const at::TensorBase& input) {
-        return input.is_contiguous() && (&input == &first || like_first(input));
-      }) ||
-      (unambiguous && all(is_row_major))) {
+  if (all_alike([](const at::TensorBase& input) { return input.is_contiguous(); })) {
     return at::detail::empty_cpu(first.sizes(), dtype);
   }
-  if (unambiguous && first.is_non_overlapping_and_dense() && all(like_first) &&
-      all([&](const at::TensorBase& input) { return input.strides() == first.strides(); })) {
-    return at::detail::empty_strided_cpu(first.sizes(), first.strides(), dtype);
+  constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+  if (all_alike([](const at::TensorBase& input) { return input.is_contiguous(kChannelsLast); })) {
+    return at::detail::empty_cpu(first.sizes(), dtype, /*pin_memory=*/false, kChannelsLast);
+  }
+  if (decides_layout(first) || all_alike([&](const at::TensorBase& input) {
+        return input.is_non_overlapping_and_dense() && input.strides() == first.strides();
+      })) {
+    return empty_like(first, dtype);
   }
   return std::nullopt;
 }

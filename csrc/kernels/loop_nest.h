@@ -45,6 +45,9 @@ struct LoopNest {
 // Whether every input has the dtype of the first, and broadcasts to its shape.
 bool all_fit_first(Inputs inputs);
 
+// A dense host tensor with the shape and the order of dims of `tensor`.
+at::TensorBase empty_like(const at::TensorBase& tensor, c10::ScalarType dtype);
+
 // The output that TensorIterator would make for such inputs, where that is obvious. Building the
 // iterator is half the time of a tiny op.
 std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtype);

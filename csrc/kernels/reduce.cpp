@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/dispatch.h"
 #include "kernels/threads.h"
@@ -19,6 +20,7 @@ using simd::Fold;
 using Axes = c10::SmallVector<Axis, 6>;
 
 constexpr Axis kSingle{.size = 1, .in_stride = 0, .out_stride = 0};
+constexpr int64_t kNanProbe = 16;
 constexpr int64_t kLongRunBytes = 4096;
 constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
 
@@ -174,13 +176,17 @@ bool splits_short_columns(const Problem& problem) {
 std::optional<size_t> choose_column_axis(const Problem& problem) {
   const Axis reduced = problem.reduced[0];
   const auto fills_vectors = [&](const Axis& axis, int64_t contiguous_least) {
-    return axis.size >= (axis.in_stride == 1 ? contiguous_least : kShortAxis);
+    const int64_t strided_least = axis.in_stride <= 4 ? kShortAxis / 2 + 1 : kShortAxis;
+    return axis.size >= (axis.in_stride == 1 ? contiguous_least : strided_least);
   };
   // A few long columns are quicker to pack into rows than to reduce with the narrowest vectors.
   const bool few_long_columns = reduced.size >= 256 && problem.bytes > 1 && reduced.in_stride > 1 &&
                                 reduced.in_stride * problem.bytes < 32;
   const int64_t least_lanes = std::max<int64_t>((few_long_columns ? 32 : 16) / problem.bytes, 4);
-  const bool rows_fill = fills_vectors(reduced, std::max<int64_t>(least_lanes, 9));
+  // Short rows are quicker to transpose than to reduce one by one, above all with indices.
+  const bool searches = problem.fold == Fold::kIndexed && problem.bytes > 1;
+  const bool rows_fill = fills_vectors(
+      reduced, searches ? (problem.bytes < 8 ? 56 : 24) : (problem.bytes < 8 ? 16 : 12));
   size_t longest = 0;
   for (size_t i = 0; i < problem.kept.size(); ++i) {
     const Axis& axis = problem.kept[i];
@@ -191,6 +197,17 @@ std::optional<size_t> choose_column_axis(const Problem& problem) {
   }
   const bool rows = rows_fill || problem.kept.empty() || reduced.size >= problem.kept[longest].size;
   return rows ? std::nullopt : std::optional(longest);
+}
+
+// The time that a problem takes, as the bytes that a plain scan would read in it.
+int64_t effort(const Problem& problem, bool columns) {
+  const bool indexed = problem.fold == Fold::kIndexed;
+  const Axis& along = columns ? problem.kept[0] : problem.reduced[0];
+  const int64_t lines = volume(problem.kept) * problem.reduced[0].size / along.size;
+  const int64_t half_scans = (indexed ? 4 : 2) + (columns ? 1 : 0) + (along.in_stride == 1 ? 0 : 6);
+  const int64_t per_line = columns ? 128 : (indexed ? 1024 : 384);
+  return lines * (along.size * problem.bytes * half_scans / 2 + per_line) +
+         volume(problem.kept) * problem.second_bytes();
 }
 
 // kept[0] and kept[1] go to the SIMD loop.
@@ -272,23 +289,51 @@ void solve(Problem problem) {
     return;
   }
 
-  const int64_t traffic =
-      volume(problem.kept) * (reduced.size * problem.bytes + problem.second_bytes());
   if (column_axis) {
     auto* front = problem.kept.begin();
     std::rotate(front, front + *column_axis, front + *column_axis + 1);
   }
   problem.kept.resize(std::max<size_t>(problem.kept.size(), 2), kSingle);
-  // Only long contiguous runs without indices go at the speed of the cache.
-  const Axis& along = column_axis ? problem.kept[0] : reduced;
-  const bool fast = along.in_stride == 1 && along.size * problem.bytes >= (indexed ? 4096 : 512) &&
-                    !(indexed && column_axis);
-  const int64_t threads = threads_for(traffic, fast ? kGrainBytes : kPackedGrainBytes);
+  // Rows are reduced in batches along the first kept axis.
+  if (!column_axis && problem.kept[0].size < kShortAxis / 2 &&
+      problem.kept[1].size >= kShortAxis / 2) {
+    std::swap(problem.kept[0], problem.kept[1]);
+  }
+  const int64_t threads = threads_for(effort(problem, column_axis.has_value()));
   if (threads > 1) {
     run_on_threads(problem, column_axis.has_value(), threads);
   } else {
     run_serially(problem, column_axis.has_value());
   }
+}
+
+bool all_nan(simd::Type type, int64_t bytes, const char* values, int64_t count) {
+  std::array<char, 4096> answers;
+  for (int64_t done = 0; done < count; done += answers.size()) {
+    const auto size = std::min<int64_t>(answers.size(), count - done);
+    loops().classify(type, simd::FloatClass::kNan,
+                     {.rows = 1,
+                      .columns = size,
+                      .out = answers.data(),
+                      .inputs = {{.data = values + done * bytes, .step = 1}}});
+    if (std::memchr(answers.data(), 0, size) != nullptr) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// After an overflow, tensors are often full of NaN, and nothing can beat the first of a line.
+// Returns whether the start of each line was enough. One line is tried first.
+bool solve_by_early_nans(Problem problem) {
+  problem.reduced.resize(1);
+  problem.reduced[0].size = std::min(problem.reduced[0].size, kNanProbe);
+  Problem first_line = problem;
+  first_line.kept.clear();
+  return std::ranges::all_of(std::array{&first_line, &problem}, [](const Problem* part) {
+    solve(*part);
+    return all_nan(part->type, part->bytes, part->first, volume(part->kept));
+  });
 }
 
 }  // namespace
@@ -327,7 +372,13 @@ void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme e
       out_stride *= sizes[dim];
     }
   }
-  solve(std::move(problem));
+  coalesce(problem.reduced, /*may_reorder=*/fold != Fold::kIndexed);
+  const bool repays_probe = c10::isFloatingType(input.scalar_type()) && out_stride >= kShortAxis &&
+                            input.nbytes() >= kGrainBytes / 4 &&
+                            volume(problem.reduced) >= 3 * kNanProbe;
+  if (!repays_probe || !solve_by_early_nans(problem)) {
+    solve(std::move(problem));
+  }
 }
 
 Range value_range(const at::TensorBase& input) {

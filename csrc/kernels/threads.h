@@ -7,13 +7,13 @@
 
 namespace npu_sim::kernels {
 
-// Below this many bytes of traffic per thread, starting the pool costs more than it saves. Data
-// that has to be packed first moves about four times slower.
+// Below this many bytes of traffic per thread, starting the pool costs more than it saves.
 inline constexpr int64_t kGrainBytes = 320 << 10;
-inline constexpr int64_t kPackedGrainBytes = kGrainBytes / 4;
 
-inline int64_t threads_for(int64_t traffic, int64_t grain) {
-  return traffic < 2 * grain ? 1 : std::min<int64_t>(traffic / grain, at::get_num_threads());
+// `effort` is the time that the work takes, as the bytes that a plain scan would read in it.
+inline int64_t threads_for(int64_t effort) {
+  return effort < 2 * kGrainBytes ? 1
+                                  : std::min<int64_t>(effort / kGrainBytes, at::get_num_threads());
 }
 
 // Calls body(begin, end) on each thread's share of `count` units of work.

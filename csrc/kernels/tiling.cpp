@@ -9,10 +9,10 @@ namespace npu_sim::kernels {
 namespace {
 
 constexpr int kSlots = LoopNest::kSlots;
-constexpr int64_t kBufferBytes = 16384;
+constexpr int64_t kBufferBytes = 8192;
 constexpr int64_t kCacheLine = 64;
 // Not read from the host: a server reports the cache of all its cores, and a few get only a share.
-constexpr int64_t kBeyondCacheBytes = 36 << 20;
+constexpr int64_t kBeyondCacheBytes = 44 << 20;
 constexpr int64_t kJoinedRowBytes = 64;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
@@ -24,6 +24,7 @@ struct Tiling {
   bool joins_rows = false;  // The block is one long row.
   bool packs = false;
   bool streams = false;
+  int64_t longest_step = 1;  // Of an input that needs no packing.
 
   [[nodiscard]] int64_t extent(size_t dim) const {
     return dim == 0 ? columns : (dim == row_dim ? rows : 1);
@@ -54,32 +55,38 @@ size_t dim_for_rows(const LoopNest& nest) {
   return chosen;
 }
 
-Tiling choose_tiling(const LoopNest& nest) {
+Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
   const auto& [width, strides] = nest.dims[0];
   const int64_t capacity = kBufferBytes / nest.input_bytes;
   if (const size_t dim = transposed_dim(nest); dim != 0) {
-    const int64_t columns = std::min<int64_t>(width, 64);
+    const int64_t rows = std::min(nest.dims[dim].size, kCacheLine / nest.input_bytes);
+    const int64_t columns = std::min(width, capacity / rows);
     return {.row_dim = dim,
             .rows = capacity / columns,
             .columns = columns,
             .joins_rows = width * nest.input_bytes < 16,
             .packs = true};
   }
-  Tiling tiling{.row_dim = dim_for_rows(nest)};
+  Tiling tiling{.row_dim = dim_for_rows(nest),
+                .longest_step = width * nest.input_bytes < 4 * kCacheLine ? 1 : longest_step};
   // Short rows are always worth joining, and longer ones if that takes no packing but of a
   // broadcast row, which is packed just once.
   bool joins_freely = true;
   for (int slot = 0; slot <= nest.inputs; ++slot) {
     const int64_t row_stride = nest.dims[tiling.row_dim].strides[slot];
     joins_freely &= row_stride == 0 || row_stride == width * strides[slot];
-    tiling.packs |= strides[slot] > 1;
+    tiling.packs |= strides[slot] > (slot == 0 ? 1 : tiling.longest_step);
   }
-  const int64_t joined_bytes = joins_freely ? kBufferBytes / 16 : kJoinedRowBytes;
+  const bool many_tiles = nest.dims[tiling.row_dim].size * width > 16 * capacity;
+  const int64_t joined_bytes = joins_freely && many_tiles ? 1024 : kJoinedRowBytes;
   tiling.joins_rows = tiling.row_dim != 0 && width * nest.input_bytes < joined_bytes;
   tiling.packs |= tiling.joins_rows;
   const int64_t size = tiling.packs ? capacity : 4 * capacity;
   tiling.columns = std::min(width, size);
   tiling.rows = tiling.row_dim == 0 ? 1 : size / tiling.columns;
+  if (tiling.joins_rows && tiling.rows > kCacheLine) {
+    tiling.rows -= tiling.rows % kCacheLine;  // So that each tile starts on a cache line.
+  }
   return tiling;
 }
 
@@ -94,8 +101,8 @@ struct Patch {
 
   bool operator==(const Patch&) const = default;
 
-  [[nodiscard]] bool usable(bool as_one_row) const {
-    return column_stride <= 1 && (!as_one_row || row_stride == columns * column_stride);
+  [[nodiscard]] bool usable(bool as_one_row, int64_t longest_step) const {
+    return column_stride <= longest_step && (!as_one_row || row_stride == columns * column_stride);
   }
   [[nodiscard]] Patch packed_in(char* buffer) const {
     return {buffer, bytes, rows, columns, columns, 1};
@@ -123,23 +130,23 @@ class TileWalker {
 
   void visit_tile(Visit visit) {
     const Patch output = patch(0);
-    const bool direct = output.data == nullptr || output.usable(tiling_.joins_rows);
+    const bool direct = output.data == nullptr || output.usable(tiling_.joins_rows, 1);
     const Patch target = direct ? output : output.packed_in(buffers_[0].data());
     simd::Block block{.rows = tiling_.joins_rows ? 1 : output.rows,
                       .columns = output.columns * (tiling_.joins_rows ? output.rows : 1),
                       .out = target.data,
                       .out_row_stride = target.row_stride,
-                      .exceeds_cache = tiling_.streams && direct};
+                      .streams = tiling_.streams && direct};
     for (int slot = 1; slot <= nest_.inputs; ++slot) {
       Patch input = patch(slot);
-      if (!input.usable(tiling_.joins_rows)) {
+      if (!input.usable(tiling_.joins_rows, tiling_.longest_step)) {
         const Patch buffer = input.packed_in(buffers_[slot].data());
         if (std::exchange(packed_[slot], input) != input) {
           buffer.copy_from(input);
         }
         input = buffer;
       }
-      block.inputs[slot - 1] = {input.data, input.row_stride, input.column_stride == 0};
+      block.inputs[slot - 1] = {input.data, input.row_stride, input.column_stride};
     }
     visit(block);
     if (!direct) {
@@ -189,8 +196,16 @@ class TileWalker {
 };
 
 // Whether the output would be evicted before anyone reads it. In place, it is in the cache anyway.
-bool exceeds_cache(const LoopNest& nest, int64_t traffic) {
-  return traffic > kBeyondCacheBytes && std::ranges::count(nest.data, nest.data[0]) == 1;
+bool exceeds_cache(const LoopNest& nest) {
+  int64_t footprint = 0;
+  for (int slot = 0; slot <= nest.inputs; ++slot) {
+    int64_t bytes = slot == 0 ? nest.output_bytes : nest.input_bytes;
+    for (const auto& [size, strides] : nest.dims) {
+      bytes *= strides[slot] == 0 ? 1 : size;
+    }
+    footprint += bytes * std::clamp<int64_t>(nest.dims[0].strides[slot], 1, 4);
+  }
+  return footprint > kBeyondCacheBytes && std::ranges::count(nest.data, nest.data[0]) == 1;
 }
 
 // The common cases need no tiles: one block in all, or one row for each thread.
@@ -198,21 +213,22 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
   const LoopNest::Dim& across = nest.dims[0];
   const LoopNest::Dim down = nest.dims.size() == 2 ? nest.dims[1] : LoopNest::Dim{1, {}};
   const int64_t traffic = across.size * down.size * element_traffic;
-  const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : kBufferBytes);
+  const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : 2 * kBufferBytes);
   if (nest.dims.size() > 2 ||
       (down.size > 1 && (!small || (across.size * nest.input_bytes < 16 && down.size > 32))) ||
       std::ranges::any_of(across.strides, [](int64_t stride) { return stride > 1; })) {
     return false;
   }
+  const bool streams = !small && exceeds_cache(nest);
   const auto visit_columns = [&](int64_t begin, int64_t end) {
     simd::Block block{.rows = down.size,
                       .columns = end - begin,
                       .out = nest.data[0] + begin * nest.output_bytes,
                       .out_row_stride = down.strides[0],
-                      .exceeds_cache = exceeds_cache(nest, traffic)};
+                      .streams = streams};
     for (int slot = 1; slot <= nest.inputs; ++slot) {
       block.inputs[slot - 1] = {nest.data[slot] + begin * across.strides[slot] * nest.input_bytes,
-                                down.strides[slot], across.strides[slot] == 0};
+                                down.strides[slot], across.strides[slot]};
     }
     visit(block);
   };
@@ -220,9 +236,10 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
     visit_columns(0, across.size);
   } else {
     // Threads start on whole cache lines of every operand.
-    share(at::divup(across.size, kCacheLine), threads_for(traffic, kGrainBytes),
+    share(at::divup(across.size, kCacheLine), threads_for(traffic),
           [&](int64_t begin, int64_t end) {
             visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
+            loops().finish_streaming(streams);
           });
   }
   return true;
@@ -230,35 +247,39 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
 
 }  // namespace
 
-void for_each_block(const LoopNest& nest, Visit visit) {
+void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
   if (std::ranges::any_of(nest.dims, [](const auto& dim) { return dim.size == 0; })) {
     return;
   }
   int64_t element_traffic = nest.output_bytes;
   for (int slot = 1; slot <= nest.inputs; ++slot) {
-    element_traffic += nest.dims[0].strides[slot] != 0 || slot == 1 ? nest.input_bytes : 0;
+    element_traffic +=
+        std::clamp<int64_t>(nest.dims[0].strides[slot], slot == 1 ? 1 : 0, 2) * nest.input_bytes;
   }
   if (visit_without_tiles(nest, element_traffic, visit)) {
     return;
   }
-  Tiling tiling = choose_tiling(nest);
+  Tiling tiling = choose_tiling(nest, longest_step);
   int64_t tiles = 1;
   int64_t tile_size = 1;
-  int64_t traffic = element_traffic;
+  int64_t elements = 1;
   for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
-    traffic *= nest.dims[dim].size;
+    elements *= nest.dims[dim].size;
     tiles *= at::divup(nest.dims[dim].size, tiling.extent(dim));
     tile_size *= std::min(nest.dims[dim].size, tiling.extent(dim));
   }
-  // Streaming pays only on long runs: a line that it leaves half written is very slow.
-  tiling.streams = exceeds_cache(nest, traffic) &&
-                   (tiling.joins_rows ? tile_size : tiling.columns) * nest.output_bytes >= 4096;
-  const int64_t threads = threads_for(traffic, tiling.packs ? kPackedGrainBytes : kGrainBytes);
+  // Streaming pays only on long runs.
+  const int64_t run = tiling.joins_rows ? tile_size : tiling.columns;
+  tiling.streams = run * nest.output_bytes >= 1024 && exceeds_cache(nest);
+  // Packing goes by the element, however small that is.
+  const int64_t threads = threads_for(
+      elements * (tiling.packs ? 4 * std::max<int64_t>(element_traffic, 8) : element_traffic));
   share(tiles, threads, [&](int64_t begin, int64_t end) {
     TileWalker walker(nest, tiling, begin);
     for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {
       walker.visit_tile(visit);
     }
+    loops().finish_streaming(tiling.streams);
   });
 }
 

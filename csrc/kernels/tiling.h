@@ -10,7 +10,8 @@ namespace npu_sim::kernels {
 
 using Visit = c10::function_ref<void(const simd::Block&)>;
 
-// `visit` may be called from several threads at once.
-void for_each_block(const LoopNest& nest, Visit visit);
+// `visit` may be called from several threads at once. Inputs with a longer step than it
+// takes are packed for it.
+void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step = 1);
 
 }  // namespace npu_sim::kernels

@@ -1,5 +1,4 @@
 // isnan, isinf, isfinite, isposinf and isneginf. They test the stored bits, in every mode.
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/isneginf_meta.h>
 #include <ATen/ops/isposinf_meta.h>
@@ -25,24 +24,16 @@ Tensor classify_complex(const Tensor& self, FloatClass wanted) {
                                        : answers.bitwise_or_(imaginary);
 }
 
-at::DimVector dense_strides(const Tensor& self) {
-  return self.is_non_overlapping_and_dense()
-             ? at::DimVector(self.strides())
-             : at::DimVector(at::infer_dense_strides(self.sizes(), self.strides()));
-}
-
 Tensor classify_integers(const Tensor& self, FloatClass wanted) {
   // The CPU's isinf and isfinite fill a tensor that is laid out like the input.
   const bool fills = wanted == FloatClass::kInf || wanted == FloatClass::kFinite;
-  Tensor answers = fills
-                       ? at::detail::empty_strided_cpu(self.sizes(), dense_strides(self), at::kBool)
-                       : kernels::new_answers(self);
+  Tensor answers =
+      fills ? Tensor(kernels::empty_like(self, at::kBool)) : kernels::new_answers(self);
   bool* data = answers.mutable_data_ptr<bool>();
   const int64_t count = answers.numel();
-  kernels::share(count, kernels::threads_for(count, kernels::kGrainBytes / 2),
-                 [=](int64_t begin, int64_t end) {
-                   std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
-                 });
+  kernels::share(count, kernels::threads_for(2 * count), [=](int64_t begin, int64_t end) {
+    std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
+  });
   return answers;
 }
 

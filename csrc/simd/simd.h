@@ -27,19 +27,21 @@ enum class Extreme : uint8_t { kMin, kMax };
 enum class Selection : uint8_t { kMinimum, kMaximum, kFmin, kFmax, kClamp };
 enum class FloatClass : uint8_t { kNan, kInf, kFinite, kPosInf, kNegInf };
 
-// Rows that are each contiguous, or each one value that stands for the whole row.
 struct Operand {
   const void* data;
   int64_t row_stride;
-  bool repeated;
+  int64_t step;  // Along a row: 1, or 0 if one value stands for the whole row.
 };
+
+// select also takes every other element of wide types, which are too slow to pack first.
+constexpr int64_t longest_select_step(int64_t element_bytes) { return element_bytes >= 4 ? 2 : 1; }
 
 struct Block {
   int64_t rows;
   int64_t columns;
   void* out;
   int64_t out_row_stride;
-  bool exceeds_cache;  // The output would be evicted before anyone reads it.
+  bool streams;  // Writes past the cache. The thread must then call finish_streaming.
   Operand inputs[3];
 };
 
@@ -89,6 +91,8 @@ struct Kernels {
   // Takes two inputs, or three for kClamp. `saturate` does what the loop of that name would.
   void (*select)(Type, Selection, const Block&, bool saturate);
   void (*classify)(Type, FloatClass, const Block&);
+  // Lets other threads see what this one has streamed.
+  void (*finish_streaming)(bool streamed);
 
   // Vectorised along the reduced axis, and along the inner axis. Any strides are right in both.
   void (*reduce_rows)(const Reduction&);

@@ -44,13 +44,18 @@ class Loops : public testing::Test {
   using T = E::Value;
   static constexpr bool kFloat = !std::is_integral_v<T>;
 
+  static double saturated(double value) {
+    const auto largest = static_cast<double>(std::numeric_limits<T>::max());
+    return std::isnan(value) ? 0 : std::clamp(value, -largest, largest);
+  }
+
   std::vector<T> draw(int64_t count) {
-    const std::array<float, 4> specials{NAN, INFINITY, -INFINITY, -0.0F};
+    const std::array<float, 5> specials{NAN, -NAN, INFINITY, -INFINITY, -0.0F};
     const uint32_t rarity = 1 + (random_() % (4 * count));
     std::vector<T> values(count);
     for (T& value : values) {
       const int number = static_cast<int>(random_() % 200) - 100;
-      value = kFloat && random_() % rarity == 0 ? static_cast<T>(specials[random_() % 4])
+      value = kFloat && random_() % rarity == 0 ? static_cast<T>(specials[random_() % 5])
                                                 : static_cast<T>(number);
     }
     return values;
@@ -67,68 +72,91 @@ using Elements = testing::Types<Element<uint8_t, Type::kUInt8>, Element<int8_t, 
                                 Element<float, Type::kFloat32>, Element<double, Type::kFloat64>>;
 TYPED_TEST_SUITE(Loops, Elements);
 
-TYPED_TEST(Loops, ClampAtEveryLength) {
+TYPED_TEST(Loops, ClampAtEveryLengthAndStep) {
+  const int64_t steps = longest_select_step(sizeof(typename TypeParam::Value)) + 1;
   for (const Kernels* loops : host_targets()) {
-    for (int64_t count = 1; count < 200; ++count) {
-      const bool repeated = count % 3 == 0;
+    for (int64_t count = 1; count < 600; ++count) {
+      const int64_t low_step = count % steps;
+      const int64_t high_step = count % 5 == 0 ? 1 : low_step;
       const auto x = this->draw(count);
-      const auto low = this->draw(repeated ? 1 : count);
-      const auto high = this->draw(repeated ? 1 : count);
+      const auto low = this->draw((count - 1) * low_step + 1);
+      const auto high = this->draw((count - 1) * high_step + 1);
+      const bool saturate = this->kFloat && count % 7 < 3;
+      const bool streams = count % 11 < 5;
       auto out = x;
-      loops->select(TypeParam::kType, Selection::kClamp,
-                    {.rows = 1,
-                     .columns = count,
-                     .out = out.data(),
-                     .exceeds_cache = count % 2 == 0,
-                     .inputs = {{out.data(), 0, false},
-                                {low.data(), 0, repeated},
-                                {high.data(), 0, repeated}}},
-                    /*saturate=*/false);
+      loops->select(
+          TypeParam::kType, Selection::kClamp,
+          {.rows = 1,
+           .columns = count,
+           .out = out.data(),
+           .streams = streams,
+           .inputs = {{out.data(), 0, 1}, {low.data(), 0, low_step}, {high.data(), 0, high_step}}},
+          saturate);
+      loops->finish_streaming(streams);
       for (int64_t i = 0; i < count; ++i) {
-        const double floor = low[repeated ? 0 : i];
-        const double ceiling = high[repeated ? 0 : i];
+        const double floor = low[i * low_step];
+        const double ceiling = high[i * high_step];
         const double raised = beats(Extreme::kMax, floor, x[i]) ? floor : static_cast<double>(x[i]);
-        ASSERT_TRUE(same(out[i], beats(Extreme::kMin, ceiling, raised) ? ceiling : raised))
-            << count;
+        const double clamped = beats(Extreme::kMin, ceiling, raised) ? ceiling : raised;
+        ASSERT_TRUE(same(out[i], saturate ? this->saturated(clamped) : clamped)) << count;
       }
     }
   }
 }
 
-TYPED_TEST(Loops, BothReductionsAgreeWithAScan) {
+// Reduces `lines` lines of `length` elements in every way, and compares with a scan of each.
+template <class T>
+void check_reductions(void (*reduce)(const Reduction&), Type type, const std::vector<T>& in,
+                      Axis reduced, Axis kept) {
+  const auto run = [&](Fold fold, Extreme extreme, void* first, void* second) {
+    reduce({type, fold, extreme, in.data(), first, second, reduced, kept, {1, 0, 0}});
+  };
+  std::vector<T> lows(kept.size);
+  std::vector<T> highs(kept.size);
+  run(Fold::kBoth, Extreme::kMax, lows.data(), highs.data());
+  for (const Extreme extreme : {Extreme::kMin, Extreme::kMax}) {
+    std::vector<T> values(kept.size);
+    std::vector<T> indexed(kept.size);
+    std::vector<int64_t> indices(kept.size);
+    run(Fold::kValue, extreme, values.data(), nullptr);
+    run(Fold::kIndexed, extreme, indexed.data(), indices.data());
+    for (int64_t line = 0; line < kept.size; ++line) {
+      const auto at = [&](int64_t i) -> double {
+        return in[line * kept.in_stride + i * reduced.in_stride];
+      };
+      int64_t best = 0;
+      for (int64_t i = 1; i < reduced.size; ++i) {
+        best = beats(extreme, at(i), at(best)) ? i : best;
+      }
+      ASSERT_EQ(indices[line], best) << reduced.size << " x " << kept.size;
+      ASSERT_TRUE(same(indexed[line], at(best)) && same(values[line], at(best)) &&
+                  same((extreme == Extreme::kMin ? lows : highs)[line], at(best)))
+          << reduced.size << " x " << kept.size;
+    }
+  }
+}
+
+TYPED_TEST(Loops, RowsAndColumnsAgreeWithAScan) {
   for (const Kernels* loops : host_targets()) {
     for (const auto reduce : {loops->reduce_rows, loops->reduce_columns}) {
       for (int64_t length = 1; length < 127; length += 1 + length / 8) {
         for (const int64_t lines : {1, 3, 17, 70}) {
-          const auto in = this->draw(length * lines);
           const bool along_rows = (length + lines) % 2 == 0;
-          const Extreme extreme = length % 3 == 0 ? Extreme::kMin : Extreme::kMax;
-          const Axis reduced{length, along_rows ? 1 : lines, 0};
-          const Axis kept{lines, along_rows ? length : 1, 1};
-          auto values = this->draw(lines);
-          std::vector<int64_t> indices(lines);
-          reduce({TypeParam::kType,
-                  Fold::kIndexed,
-                  extreme,
-                  in.data(),
-                  values.data(),
-                  indices.data(),
-                  reduced,
-                  kept,
-                  {1, 0, 0}});
-          for (int64_t line = 0; line < lines; ++line) {
-            const auto at = [&](int64_t i) -> double {
-              return in[line * kept.in_stride + i * reduced.in_stride];
-            };
-            int64_t best = 0;
-            for (int64_t i = 1; i < length; ++i) {
-              best = beats(extreme, at(i), at(best)) ? i : best;
-            }
-            ASSERT_EQ(indices[line], best) << length << " x " << lines;
-            ASSERT_TRUE(same(values[line], at(best)));
-          }
+          check_reductions(reduce, TypeParam::kType, this->draw(length * lines),
+                           {length, along_rows ? 1 : lines, 0},
+                           {lines, along_rows ? length : 1, 1});
         }
       }
+    }
+  }
+}
+
+TYPED_TEST(Loops, LongRowsAgreeWithAScan) {
+  for (const Kernels* loops : host_targets()) {
+    for (int64_t length = 127; length < 40'000; length += 1 + length / 3) {
+      auto in = this->draw(length * 3);
+      in[2 * length - 1] = 101;  // Past every number drawn.
+      check_reductions(loops->reduce_rows, TypeParam::kType, in, {length, 1, 0}, {3, length, 1});
     }
   }
 }
@@ -136,9 +164,15 @@ TYPED_TEST(Loops, BothReductionsAgreeWithAScan) {
 TYPED_TEST(Loops, CopiesFollowAnyStrides) {
   for (const Kernels* loops : host_targets()) {
     for (const int64_t rows : {1, 5, 19, 70}) {
-      for (const int64_t columns : {1, 3, 18, 130}) {
-        for (const Strides from :
-             {Strides{1, rows}, {columns, 1}, {columns + 2, 1}, {3 * columns, 3}, {1, 0}, {0, 1}}) {
+      for (const int64_t columns : {1, 3, 9, 18, 31, 130}) {
+        for (const Strides from : {Strides{1, rows},
+                                   {columns, 1},
+                                   {columns + 2, 1},
+                                   {2 * columns, 2},
+                                   {3 * columns, 3},
+                                   {1, 1},
+                                   {1, 0},
+                                   {0, 1}}) {
           const auto in = this->draw((rows - 1) * from.row + (columns - 1) * from.column + 1);
           auto out = this->draw(rows * columns);
           loops->copy(sizeof(in[0]), out.data(), {columns, 1}, in.data(), from, rows, columns);
@@ -159,21 +193,20 @@ using Floats =
 TYPED_TEST_SUITE(FloatLoops, Floats);
 
 TYPED_TEST(FloatLoops, ClassifyScanAndSaturate) {
-  const double largest = std::numeric_limits<typename TypeParam::Value>::max();
   for (const Kernels* loops : host_targets()) {
     for (int64_t count = 1; count < 5000; count += 1 + count / 16) {
       const auto in = this->draw(count);
       std::vector<char> finite(count);
       loops->classify(
           TypeParam::kType, FloatClass::kFinite,
-          {.rows = 1, .columns = count, .out = finite.data(), .inputs = {{in.data(), 0, false}}});
+          {.rows = 1, .columns = count, .out = finite.data(), .inputs = {{in.data(), 0, 1}}});
       auto saturated = in;
       loops->saturate(TypeParam::kType, saturated.data(), count);
       double peak = 0;
       for (int64_t i = 0; i < count; ++i) {
         const double value = in[i];
         ASSERT_EQ(finite[i] != 0, std::isfinite(value));
-        ASSERT_EQ(saturated[i], std::isnan(value) ? 0 : std::clamp(value, -largest, largest));
+        ASSERT_EQ(saturated[i], this->saturated(value));
         peak = std::isnan(value) ? INFINITY : std::max(peak, std::abs(value));
       }
       ASSERT_EQ(loops->peak_magnitude(TypeParam::kType, in.data(), count), peak);

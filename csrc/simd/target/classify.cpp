@@ -20,7 +20,7 @@ void test_range(const Block block, Bits mask, Bits first, Bits last) {
   for (int64_t row = 0; row < block.rows; ++row) {
     const Bits* in = static_cast<const Bits*>(input.data) + row * input.row_stride;
     bool* out = static_cast<bool*>(block.out) + row * block.out_row_stride;
-    if (input.repeated) {
+    if (input.step == 0) {
       std::memset(out, test(*in), block.columns);
       continue;
     }
@@ -37,13 +37,12 @@ void test_range(const Block block, Bits mask, Bits first, Bits last) {
         return load<Answers>(each);
       }
     };
-    const bool streams = block.exceeds_cache && to_next_vector<Answers>(out) == kChunk;
+    const bool streams = block.streams && to_next_vector<Answers>(out) == kChunk;
     for (int64_t at = 0; at < block.columns - kChunk; at += kChunk) {
       store(out + at, answers(at), streams);
     }
     store(out + block.columns - kChunk, answers(block.columns - kChunk));
   }
-  finish_stores(block.exceeds_cache);
 }
 
 }  // namespace

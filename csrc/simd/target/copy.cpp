@@ -70,11 +70,10 @@ NPU_SIM_INLINE void copy_line(Lane* out, int64_t out_stride, const Lane* in, int
   }
 }
 
-// Square blocks of 16-byte vectors, by rounds of interleaving. The last blocks overlap.
-template <class Lane>
+// Square blocks of short vectors, by rounds of interleaving. The last blocks overlap.
+template <int kSide, class Lane>
 void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_column_stride,
                int64_t rows, int64_t columns) {
-  constexpr int kSide = 16 / sizeof(Lane);
   using V = Vector<Lane, kSide>;
   const V low_picks = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * kSide;
   for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
@@ -124,7 +123,8 @@ void copy_matrix(void* to, Strides out, const void* from, Strides in, int64_t ro
                  int64_t columns) {
   auto* target = static_cast<Lane*>(to);
   const auto* source = static_cast<const Lane*>(from);
-  constexpr int64_t kSide = 16 / sizeof(Lane);
+  constexpr int kSide = 16 / sizeof(Lane);
+  constexpr int kSmallSide = sizeof(Lane) <= 2 ? kSide / 2 : kSide;
   const bool joins = out.column == 1 && out.row == columns;
   if (joins && in.row == 0 && rows > 1) {
     copy_line(target, 1, source, in.column, columns);
@@ -139,9 +139,12 @@ void copy_matrix(void* to, Strides out, const void* from, Strides in, int64_t ro
     source += joined * in.row;
     rows -= joined;
   }
-  if (in.row == 1 && in.column > kLongestShuffledStride<Lane> / 2 + 1 && out.column == 1 &&
-      smaller(rows, columns) >= kSide) {
-    transpose(target, out.row, source, in.column, rows, columns);
+  const bool transposes =
+      in.row == 1 && in.column > kLongestShuffledStride<Lane> / 2 + 1 && out.column == 1;
+  if (transposes && smaller(rows, columns) >= kSide) {
+    transpose<kSide>(target, out.row, source, in.column, rows, columns);
+  } else if (transposes && smaller(rows, columns) >= kSmallSide) {
+    transpose<kSmallSide>(target, out.row, source, in.column, rows, columns);
   } else if (columns < 8 && rows > columns) {
     for (int64_t column = 0; column < columns; ++column) {
       copy_line(target + column * out.column, out.row, source + column * in.column, in.row, rows);

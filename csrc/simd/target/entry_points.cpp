@@ -1,10 +1,13 @@
 #include "simd/target/entry_points.h"
 
+#include "simd/target/vector.h"
+
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
 constinit const Kernels kKernels{
     .select = select,
     .classify = classify,
+    .finish_streaming = finish_streaming,
     .reduce_rows = reduce_rows,
     .reduce_columns = reduce_columns,
     .copy = copy,

@@ -60,7 +60,10 @@ class Strip {
         store(targets.second + column, fold.extreme(order, Extreme::kMax));
       }
     };
-    for (int64_t first_row = 0; first_row < job.reduced.size; first_row += kRowsPerPass) {
+    for (int64_t next = 0; next < job.reduced.size; next += kRowsPerPass) {
+      // Transposing is quickest on a full pass, and folding a row twice changes nothing.
+      const bool overlaps = job.reduced.in_stride == 1 && next > 0 && job.reduced.size - next > 2;
+      const int64_t first_row = overlaps ? smaller(next, job.reduced.size - kRowsPerPass) : next;
       const int64_t count = smaller(kRowsPerPass, job.reduced.size - first_row);
       const Lane* rows = columns + first_row * job.reduced.in_stride;
       int64_t row_stride = job.reduced.in_stride;

@@ -6,6 +6,8 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
+constexpr int64_t kPrefetchBytes = 4096;
+
 // An index is searched for in one window of a row. Positions in it must fit a lane.
 template <class V>
 constexpr int64_t kWindow = sizeof(LaneOf<V>) == 1 ? 64 : 16 * kLanesOf<V>;
@@ -61,6 +63,9 @@ NPU_SIM_INLINE auto fold_stretch(O order, const LaneOf<V>* data, int64_t length)
   if (last > 5 * kLanes) {
     // Loads that straddle cache lines halve the speed of the second-level cache.
     for (next = to_next_vector<V>(data); next + 3 * kLanes < last; next += 4 * kLanes) {
+      for (size_t line = 0; line < 4 * sizeof(V); line += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(data + next) + kPrefetchBytes + line);
+      }
       auto four = pair(next, next + kLanes);
       four.merge(pair(next + 2 * kLanes, next + 3 * kLanes));
       fold.merge(four);

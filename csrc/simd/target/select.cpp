@@ -5,8 +5,20 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-// What is known at compile time about which operands are one repeated value.
-enum class Repeats : uint8_t { kNone, kAllButFirst, kUnknown };
+// What is known at compile time about the operands' steps.
+enum class Steps : uint8_t { kAllOne, kOneThenZeros, kUnknown };
+
+// Reads nothing past the last element that it returns.
+template <class V>
+NPU_SIM_INLINE V load_every_other(const LaneOf<V>* from) {
+  constexpr int kLanes = kLanesOf<V>;
+  if constexpr (kLanes == 1) {
+    return load<V>(from);
+  } else {
+    const V picks = lane_numbers<V>() * 2 + lane_numbers<V>() / (kLanes / 2);
+    return pick_lanes(load<V>(from), load<V>(from + kLanes - 1), picks);
+  }
+}
 
 // `order` is the upward one. NaN wins, and a tie keeps a.
 template <Extreme kExtreme, class O, class V>
@@ -27,53 +39,76 @@ NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
   }
 }
 
-template <class V, Repeats kRepeats, class O, class Choose>
+template <class V, Steps kSteps, class O, class Choose>
 [[gnu::noinline]] void select_rows(O order, const Block block, bool saturate, Choose choose) {
   using Lane = typename O::Lane;
   constexpr int64_t kLanes = kLanesOf<V>;
   const int64_t last = block.columns - kLanes;
-  const bool streams = kRepeats != Repeats::kUnknown && block.exceeds_cache;
+  const bool streams = sizeof(V) == kVectorBytes && block.streams;
   for (int64_t row = 0; row < block.rows; ++row) {
     const auto start = [&](int k) {
       return static_cast<const Lane*>(block.inputs[k].data) + row * block.inputs[k].row_stride;
     };
     const V firsts[3] = {splat<V>(*start(0)), splat<V>(*start(1)), splat<V>(*start(2))};
     const auto result = [&](int64_t at) __attribute__((always_inline)) {
-      const auto operand = [&](int k) {
-        const bool repeated = kRepeats == Repeats::kUnknown
-                                  ? block.inputs[k].repeated
-                                  : kRepeats == Repeats::kAllButFirst && k > 0;
-        return repeated ? firsts[k] : load_once<V>(start(k) + at);
+      const auto operand = [&](int k) __attribute__((always_inline)) {
+        const int64_t step = kSteps == Steps::kUnknown
+                                 ? block.inputs[k].step
+                                 : (kSteps == Steps::kAllOne || k == 0 ? 1 : 0);
+        if constexpr (longest_select_step(sizeof(Lane)) == 2) {
+          if (step == 2) {
+            return load_every_other<V>(start(k) + 2 * at);
+          }
+        }
+        return step == 0 ? firsts[k] : load_once<V>(start(k) + at);
       };
       const V chosen = choose(operand(0), operand(1), operand(2));
       return O::kFloat && saturate ? order.saturated(chosen) : chosen;
     };
     Lane* out = static_cast<Lane*>(block.out) + row * block.out_row_stride;
-    // The two ends overlap the aligned vectors between them, which in place destroy their operands.
-    const V tail = result(last);
-    const V head = last == 0 ? tail : result(0);
-#pragma GCC unroll 2
-    for (int64_t at = to_next_vector<V>(out); at < last; at += kLanes) {
-      store(out + at, result(at), streams);
+    // The two ends overlap their neighbours, whose operands a store in place would destroy. So each
+    // vector is stored only once the next has been computed.
+    V pending = result(0);
+    int64_t pending_at = 0;
+    const auto advance = [&](int64_t at, bool streamed) __attribute__((always_inline)) {
+      const V next = result(at);
+      store(out + pending_at, pending, streamed);
+      pending = next;
+      pending_at = at;
+    };
+    int64_t at = last < 4 * kLanes ? kLanes : to_next_vector<V>(out);
+    if (streams && last >= 4 * kLanes) {
+      // A cache line that is both stored and streamed to is very slow.
+      advance(at, false);
+      advance(at + kLanes, false);
+      for (at += 2 * kLanes; at < last; at += kLanes) {
+        advance(at, true);
+      }
     }
-    store(out, head);
-    store(out + last, tail);
+#pragma GCC unroll 2
+    for (; at < last; at += kLanes) {
+      advance(at, false);
+    }
+    if (last != 0) {
+      advance(last, false);
+    }
+    store(out + last, pending);
   }
-  finish_stores(streams);
 }
 
 template <class O, class Choose>
 NPU_SIM_INLINE void select_with(O order, const Block& block, bool saturate, Choose choose) {
   using Full = Vector<typename O::Lane, kFullLanes<typename O::Lane>>;
   const auto& [first, second, third] = block.inputs;
-  if (block.columns < kLanesOf<Full> || first.repeated || second.repeated != third.repeated) {
+  if (block.columns < kLanesOf<Full> || first.step != 1 || second.step > 1 ||
+      second.step != third.step) {
     with_fitting_vector<typename O::Lane>(block.columns, [&]<class V>() {
-      select_rows<V, Repeats::kUnknown>(order, block, saturate, choose);
+      select_rows<V, Steps::kUnknown>(order, block, saturate, choose);
     });
-  } else if (second.repeated) {
-    select_rows<Full, Repeats::kAllButFirst>(order, block, saturate, choose);
+  } else if (second.step == 0) {
+    select_rows<Full, Steps::kOneThenZeros>(order, block, saturate, choose);
   } else {
-    select_rows<Full, Repeats::kNone>(order, block, saturate, choose);
+    select_rows<Full, Steps::kAllOne>(order, block, saturate, choose);
   }
 }
 

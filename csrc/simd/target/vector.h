@@ -78,7 +78,7 @@ NPU_SIM_INLINE To as(From from) {
 }
 
 // A streaming store skips the cache, and so saves reading the line first. It needs a whole, aligned
-// vector, and finish_stores() before another thread reads the result.
+// vector, and finish_streaming() before another thread reads the result.
 template <class V>
 NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool streams) {
 #ifdef __x86_64__
@@ -98,9 +98,9 @@ NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool streams) {
   store(to, vector);
 }
 
-NPU_SIM_INLINE void finish_stores([[maybe_unused]] bool streams) {
+inline void finish_streaming([[maybe_unused]] bool streamed) {
 #ifdef __x86_64__
-  if (streams) {
+  if (streamed) {
     _mm_sfence();
   }
 #endif
