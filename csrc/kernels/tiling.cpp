@@ -13,7 +13,6 @@ constexpr int64_t kBufferBytes = 8192;
 constexpr int64_t kCacheLine = 64;
 // Not read from the host: a server reports the cache of all its cores, and a few get only a share.
 constexpr int64_t kBeyondCacheBytes = 44 << 20;
-constexpr int64_t kJoinedRowBytes = 64;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
 // A tile is `columns` along dim 0 by `rows` along `row_dim`, and becomes one block.
@@ -78,7 +77,7 @@ Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
     tiling.packs |= strides[slot] > (slot == 0 ? 1 : tiling.longest_step);
   }
   const bool many_tiles = nest.dims[tiling.row_dim].size * width > 16 * capacity;
-  const int64_t joined_bytes = joins_freely && many_tiles ? 1024 : kJoinedRowBytes;
+  const int64_t joined_bytes = joins_freely && many_tiles ? 1024 : simd::kShortRowBytes;
   tiling.joins_rows = tiling.row_dim != 0 && width * nest.input_bytes < joined_bytes;
   tiling.packs |= tiling.joins_rows;
   const int64_t size = tiling.packs ? capacity : 4 * capacity;
@@ -248,7 +247,11 @@ bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit vi
 }  // namespace
 
 void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
-  if (std::ranges::any_of(nest.dims, [](const auto& dim) { return dim.size == 0; })) {
+  int64_t elements = 1;
+  for (const LoopNest::Dim& dim : nest.dims) {
+    elements *= dim.size;
+  }
+  if (elements == 0) {
     return;
   }
   int64_t element_traffic = nest.output_bytes;
@@ -260,20 +263,20 @@ void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
     return;
   }
   Tiling tiling = choose_tiling(nest, longest_step);
-  int64_t tiles = 1;
-  int64_t tile_size = 1;
-  int64_t elements = 1;
-  for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
-    elements *= nest.dims[dim].size;
-    tiles *= at::divup(nest.dims[dim].size, tiling.extent(dim));
-    tile_size *= std::min(nest.dims[dim].size, tiling.extent(dim));
-  }
-  // Streaming pays only on long runs.
-  const int64_t run = tiling.joins_rows ? tile_size : tiling.columns;
-  tiling.streams = run * nest.output_bytes >= 1024 && exceeds_cache(nest);
   // Packing goes by the element, however small that is.
   const int64_t threads = threads_for(
       elements * (tiling.packs ? 4 * std::max<int64_t>(element_traffic, 8) : element_traffic));
+  if (tiling.joins_rows) {
+    // Threads must not take turns on short rows, which share cache lines.
+    tiling.rows = std::min(tiling.rows, at::divup(nest.dims[tiling.row_dim].size, threads));
+  }
+  // Streaming pays only on long runs.
+  const int64_t run = tiling.columns * (tiling.joins_rows ? tiling.rows : 1);
+  tiling.streams = run * nest.output_bytes >= 1024 && exceeds_cache(nest);
+  int64_t tiles = 1;
+  for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
+    tiles *= at::divup(nest.dims[dim].size, tiling.extent(dim));
+  }
   share(tiles, threads, [&](int64_t begin, int64_t end) {
     TileWalker walker(nest, tiling, begin);
     for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {

@@ -97,6 +97,8 @@ struct Kernels {
   // Vectorised along the reduced axis, and along the inner axis. Any strides are right in both.
   void (*reduce_rows)(const Reduction&);
   void (*reduce_columns)(const Reduction&);
+  // For floats. Gives up, and returns false, at the first line with no NaN near its start.
+  bool (*reduce_by_early_nans)(const Reduction&);
 
   void (*copy)(int64_t element_bytes, void* out, Strides out_strides, const void* in,
                Strides in_strides, int64_t rows, int64_t columns);

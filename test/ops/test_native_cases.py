@@ -45,6 +45,31 @@ def test_nan_wins_at_any_position(dtype, length):
         assert_same(x.clamp(five - 5, five - 4), host - 2)
 
 
+@each_float
+@pytest.mark.parametrize("spared", [None, 0, 5000])
+def test_inputs_full_of_nan(dtype, spared):
+    """The loop that stops at each line's first NaN must give way if even one line has none."""
+    host = torch.randn(3, 2000, 300).to(dtype)
+    host.view(-1, 300)[torch.arange(6000), torch.randint(16, (6000,))] = NAN
+    if spared is not None:
+        host.view(-1, 300)[spared].nan_to_num_()
+    for view in (host, host.permute(2, 0, 1).contiguous().permute(1, 2, 0), host.transpose(0, 1)):
+        for reduce in (torch.min, torch.max, torch.aminmax):
+            assert_same(tuple(reduce(view.npu(), dim=2)), tuple(reduce(view, dim=2)))
+        assert_same(view.npu().amax((0, 2)), view.amax((0, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [10, 3001, 2**24 + 1])
+def test_outputs_too_large_for_the_cache(dtype, width):
+    """They are written with streaming stores, which need aligned addresses."""
+    rows = 2**25 // dtype.itemsize // width + 1
+    host = torch.arange(101).to(dtype).repeat(rows * (width + 3) // 101 + 1)
+    host = host[: rows * (width + 3)].view(rows, -1)
+    x = host.npu()
+    assert torch.equal(x[:, 3:].clamp(20, 80).cpu(), host[:, 3:].clamp(20, 80))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_all_65536_bit_patterns(dtype):
     """Covers PaddlePaddle/Paddle#26344 and tenstorrent/tt-metal#27993."""

@@ -10,6 +10,7 @@ constinit const Kernels kKernels{
     .finish_streaming = finish_streaming,
     .reduce_rows = reduce_rows,
     .reduce_columns = reduce_columns,
+    .reduce_by_early_nans = reduce_by_early_nans,
     .copy = copy,
     .peak_magnitude = peak_magnitude,
     .saturate = saturate,

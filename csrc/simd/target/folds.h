@@ -92,6 +92,23 @@ NPU_SIM_INLINE Extreme first_extreme(const Reduction& job) {
   return job.fold == Fold::kBoth ? Extreme::kMin : job.extreme;
 }
 
+// Calls body(outer, inner) for each place on the outer axis and every `step` on the inner, in the
+// order of memory.
+template <class Body>
+NPU_SIM_INLINE void for_each_piece(const Reduction& job, int64_t step, const Body& body) {
+  const bool outer_is_faster = job.outer.in_stride < job.inner.in_stride;
+  for (int64_t outer = 0, inner = 0; outer < job.outer.size && inner < job.inner.size;) {
+    body(outer, inner);
+    if (outer_is_faster ? outer + 1 < job.outer.size : inner + step >= job.inner.size) {
+      ++outer;
+      inner = outer_is_faster ? inner : 0;
+    } else {
+      inner += step;
+      outer = outer_is_faster ? 0 : outer;
+    }
+  }
+}
+
 // Calls body.operator()<indexed, V>(upward order) for a job whose vectors run along `length`.
 template <class Body>
 NPU_SIM_INLINE void with_lanes(const Reduction& job, int64_t length, const Body& body) {

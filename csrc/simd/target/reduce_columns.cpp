@@ -133,15 +133,13 @@ template <bool kIndexed, class V, class O>
 [[gnu::noinline]] void reduce_each_strip(O order, const Reduction job) {
   Strip<kIndexed, V, O> strip;
   const int64_t widest = strip.widest(job);
-  for (int64_t outer = 0; outer < job.outer.size; ++outer) {
-    for (int64_t next = 0; next < job.inner.size; next += widest) {
-      const int64_t start = smaller(next, job.inner.size - kLanesOf<V>);
-      const auto* columns = static_cast<const typename O::Lane*>(job.input) +
-                            outer * job.outer.in_stride + start * job.inner.in_stride;
-      strip.reduce(order, job, columns, outer * job.outer.out_stride + start * job.inner.out_stride,
-                   smaller(widest, job.inner.size - start));
-    }
-  }
+  for_each_piece(job, widest, [&](int64_t outer, int64_t next) __attribute__((always_inline)) {
+    const int64_t start = smaller(next, job.inner.size - kLanesOf<V>);
+    const auto* columns = static_cast<const typename O::Lane*>(job.input) +
+                          outer * job.outer.in_stride + start * job.inner.in_stride;
+    strip.reduce(order, job, columns, outer * job.outer.out_stride + start * job.inner.out_stride,
+                 smaller(widest, job.inner.size - start));
+  });
 }
 
 }  // namespace

@@ -255,26 +255,24 @@ template <bool kIndexed, class V, class O>
   while ((step != 1 || kIndexed) && size > 1 && size * length > room) {
     size /= 2;
   }
-  for (int64_t outer = 0; outer < job.outer.size; ++outer) {
-    for (int64_t inner = 0; inner < job.inner.size; inner += size) {
-      Batch<Lane> batch{.rows = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride +
-                                inner * job.inner.in_stride,
-                        .stride = job.inner.in_stride,
-                        .count = smaller(size, job.inner.size - inner),
-                        .out = outer * job.outer.out_stride + inner * job.inner.out_stride};
-      if (step != 1) {
-        copy(sizeof(Lane), packed, {length, 1}, batch.rows, {batch.stride, step}, batch.count,
-             length);
-        batch.rows = packed;
-        batch.stride = length;
-      }
-      if constexpr (kIndexed) {
-        IndexSearch<V, O>(order, job).run(batch);
-      } else {
-        find_values<V>(order, job, batch);
-      }
+  for_each_piece(job, size, [&](int64_t outer, int64_t inner) __attribute__((always_inline)) {
+    Batch<Lane> batch{.rows = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride +
+                              inner * job.inner.in_stride,
+                      .stride = job.inner.in_stride,
+                      .count = smaller(size, job.inner.size - inner),
+                      .out = outer * job.outer.out_stride + inner * job.inner.out_stride};
+    if (step != 1) {
+      copy(sizeof(Lane), packed, {length, 1}, batch.rows, {batch.stride, step}, batch.count,
+           length);
+      batch.rows = packed;
+      batch.stride = length;
     }
-  }
+    if constexpr (kIndexed) {
+      IndexSearch<V, O>(order, job).run(batch);
+    } else {
+      find_values<V>(order, job, batch);
+    }
+  });
 }
 
 }  // namespace

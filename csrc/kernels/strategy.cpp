@@ -1,0 +1,110 @@
+#include "kernels/strategy.h"
+
+namespace npu_sim::kernels {
+namespace {
+
+constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
+constexpr int64_t kLongRunBytes = 4096;
+
+bool fills_vectors(const Axis& axis, int64_t contiguous_least) {
+  const int64_t strided_least = axis.in_stride <= 4 ? kShortAxis / 2 + 1 : kShortAxis;
+  return axis.size >= (axis.in_stride == 1 ? contiguous_least : strided_least);
+}
+
+// Shorter rows are quicker to transpose than to reduce one by one, above all with indices.
+int64_t least_row(const Problem& problem) {
+  const bool wide = problem.bytes == 8;
+  return problem.indexed() && problem.bytes > 1 ? (wide ? 24 : 56) : (wide ? 12 : 16);
+}
+
+int64_t least_columns(const Problem& problem) {
+  // A few long columns are quicker to pack into rows than to reduce with the narrowest vectors.
+  const Axis reduced = problem.reduced[0];
+  const bool few_long_columns = reduced.size >= 256 && problem.bytes > 1 && reduced.in_stride > 1 &&
+                                reduced.in_stride * problem.bytes < 32;
+  return std::max<int64_t>((few_long_columns ? 32 : 16) / problem.bytes, 4);
+}
+
+std::optional<size_t> column_axis(const Problem& problem) {
+  const Axis reduced = problem.reduced[0];
+  const bool rows_fill = fills_vectors(reduced, least_row(problem));
+  size_t longest = 0;
+  for (size_t i = 0; i < problem.kept.size(); ++i) {
+    const Axis& axis = problem.kept[i];
+    if (fills_vectors(axis, least_columns(problem)) && (axis.in_stride != 0 || !rows_fill)) {
+      return rows_fill && reduced.in_stride <= axis.in_stride ? std::nullopt : std::optional(i);
+    }
+    longest = axis.size > problem.kept[longest].size ? i : longest;
+  }
+  const bool rows = rows_fill || problem.kept.empty() || reduced.size >= problem.kept[longest].size;
+  return rows ? std::nullopt : std::optional(longest);
+}
+
+}  // namespace
+
+size_t first_stage_axis(const Problem& problem) {
+  // Indices need the fastest-counting axis first. Otherwise a long one keeps the scratch small.
+  const Axes& reduced = problem.reduced;
+  return problem.indexed() || reduced[0].size >= 2 * kShortAxis
+             ? 0
+             : std::ranges::max_element(reduced, {}, &Axis::size) - reduced.begin();
+}
+
+bool repays_nan_probe(const Problem& problem) {
+  if (volume(problem.kept) < kShortAxis) {
+    return false;
+  }
+  const bool wide_columns = problem.kept[0].in_stride == 1 && problem.kept[0].size >= kShortAxis;
+  return volume(problem.reduced) >= (wide_columns ? 8 * kShortAxis : kShortAxis / 2);
+}
+
+bool splits_short_columns(const Problem& problem) {
+  const Axes& kept = problem.kept;
+  return !problem.writes_scratch && kept.size() > 1 && problem.reduced[0].size >= 4 &&
+         kept[0].in_stride == 1 && kept[0].size < kShortAxis && kept[1].in_stride == kept[0].size;
+}
+
+bool arrange_for_vectors(Problem& problem) {
+  Axes& kept = problem.kept;
+  if (const auto axis = column_axis(problem)) {
+    std::rotate(kept.begin(), kept.begin() + *axis, kept.begin() + *axis + 1);
+    return true;
+  }
+  // Rows go in batches along the inner axis.
+  if (kept.size() > 1 && kept[0].size < kShortAxis / 2 && kept[1].size >= kShortAxis / 2) {
+    std::swap(kept[0], kept[1]);
+  }
+  return false;
+}
+
+int64_t effort(const Problem& problem, bool columns) {
+  const Axis& along = columns ? problem.kept[0] : problem.reduced[0];
+  const int64_t outputs = volume(problem.kept);
+  const int64_t half_scans =
+      (problem.indexed() ? 4 : 2) + (columns ? 1 : 0) + (along.in_stride == 1 ? 0 : 6);
+  const int64_t lines = outputs * problem.reduced[0].size / along.size;
+  const int64_t per_line = columns ? 128 : (problem.indexed() ? 1024 : 384);
+  return lines * (along.size * problem.bytes * half_scans / 2 + per_line) +
+         outputs * problem.second_bytes();
+}
+
+std::optional<size_t> shared_axis(const Problem& problem, bool columns, int64_t threads) {
+  const Axes& kept = problem.kept;
+  if (kept.empty()) {
+    return std::nullopt;
+  }
+  // The axis with the longest stride gives each thread its own stretch of memory.
+  const auto merit = [&](const Axis& axis) {
+    const bool shares_evenly = axis.size % threads == 0 || axis.size >= 8 * threads;
+    return std::pair(shares_evenly, shares_evenly ? axis.in_stride : axis.size);
+  };
+  const size_t best = std::ranges::max_element(kept, {}, merit) - kept.begin();
+  const Axis reduced = problem.reduced[0];
+  const bool cuts_rows =
+      columns && best == 0 && kept[0].in_stride < reduced.in_stride &&
+      (kept[0].size * problem.bytes < threads * kLongRunBytes || reduced.size >= 256 * threads);
+  const bool poor = !merit(kept[best]).first || cuts_rows;
+  return poor && reduced.size >= 64 * threads ? std::nullopt : std::optional(best);
+}
+
+}  // namespace npu_sim::kernels

@@ -1,0 +1,32 @@
+// Chooses how to run a simplified reduction. The choices change its speed, and never its result.
+#pragma once
+
+#include <optional>
+
+#include "kernels/problem.h"
+
+namespace npu_sim::kernels {
+
+// The position of the reduced axis to reduce first, when there are several.
+size_t first_stage_axis(const Problem& problem);
+
+// Whether, were the input full of NaN, a scalar loop that stops at each line's first would win.
+bool repays_nan_probe(const Problem& problem);
+
+// The rest are for one reduced axis.
+
+// Whether only the order of the output keeps two short kept axes from being one long one. Scratch
+// in the input's order then pays for the copy out of it.
+bool splits_short_columns(const Problem& problem);
+
+// Puts the kept axis for the loop's inner one first. Returns whether vectors run along it, and not
+// along the reduced axis.
+bool arrange_for_vectors(Problem& problem);
+
+// The time that an arranged problem takes, as the bytes that a plain scan would read in it.
+int64_t effort(const Problem& problem, bool columns);
+
+// The kept axis to share between threads, or nothing if they had better share the reduced one.
+std::optional<size_t> shared_axis(const Problem& problem, bool columns, int64_t threads);
+
+}  // namespace npu_sim::kernels
