@@ -13,6 +13,7 @@ constexpr int64_t kBufferBytes = 8192;
 constexpr int64_t kCacheLine = 64;
 // Not read from the host: a server reports the cache of all its cores, and a few get only a share.
 constexpr int64_t kBeyondCacheBytes = 44 << 20;
+constexpr int64_t kRowEffort = 128;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
 // A tile is `columns` along dim 0 by `rows` along `row_dim`, and becomes one block.
@@ -21,7 +22,7 @@ struct Tiling {
   int64_t rows = 1;
   int64_t columns = 1;
   bool joins_rows = false;  // The block is one long row.
-  bool packs = false;
+  bool gathers = false;     // Some operand is packed element by element.
   bool streams = false;
   int64_t longest_step = 1;  // Of an input that needs no packing.
 
@@ -64,23 +65,20 @@ Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
             .rows = capacity / columns,
             .columns = columns,
             .joins_rows = width * nest.input_bytes < 16,
-            .packs = true};
+            .gathers = true};
   }
   Tiling tiling{.row_dim = dim_for_rows(nest),
                 .longest_step = width * nest.input_bytes < 4 * kCacheLine ? 1 : longest_step};
-  // Short rows are always worth joining, and longer ones if that takes no packing but of a
-  // broadcast row, which is packed just once.
-  bool joins_freely = true;
+  // Joining short rows pays unless it packs several operands. A broadcast row is packed just once.
+  int repacked = 0;
   for (int slot = 0; slot <= nest.inputs; ++slot) {
     const int64_t row_stride = nest.dims[tiling.row_dim].strides[slot];
-    joins_freely &= row_stride == 0 || row_stride == width * strides[slot];
-    tiling.packs |= strides[slot] > (slot == 0 ? 1 : tiling.longest_step);
+    repacked += row_stride == 0 || row_stride == width * strides[slot] ? 0 : 1;
+    tiling.gathers |= strides[slot] > (slot == 0 ? 1 : tiling.longest_step);
   }
-  const bool many_tiles = nest.dims[tiling.row_dim].size * width > 16 * capacity;
-  const int64_t joined_bytes = joins_freely && many_tiles ? 1024 : simd::kShortRowBytes;
-  tiling.joins_rows = tiling.row_dim != 0 && width * nest.input_bytes < joined_bytes;
-  tiling.packs |= tiling.joins_rows;
-  const int64_t size = tiling.packs ? capacity : 4 * capacity;
+  tiling.joins_rows =
+      tiling.row_dim != 0 && width * nest.input_bytes < (repacked > 1 ? 16 : simd::kShortRowBytes);
+  const int64_t size = tiling.gathers || tiling.joins_rows ? capacity : 4 * capacity;
   tiling.columns = std::min(width, size);
   tiling.rows = tiling.row_dim == 0 ? 1 : size / tiling.columns;
   if (tiling.joins_rows && tiling.rows > kCacheLine) {
@@ -207,6 +205,15 @@ bool exceeds_cache(const LoopNest& nest) {
   return footprint > kBeyondCacheBytes && std::ranges::count(nest.data, nest.data[0]) == 1;
 }
 
+// The time that the work takes, as the bytes that a plain scan would read in it.
+int64_t effort(const LoopNest& nest, const Tiling& tiling, int64_t elements,
+               int64_t element_traffic) {
+  // Gathering goes by the element, however small that is.
+  const int64_t per_element =
+      tiling.gathers ? 4 * std::max<int64_t>(element_traffic, 8) : element_traffic;
+  return elements * per_element + elements / nest.dims[0].size * kRowEffort;
+}
+
 // The common cases need no tiles: one block in all, or one row for each thread.
 bool visit_without_tiles(const LoopNest& nest, int64_t element_traffic, Visit visit) {
   const LoopNest::Dim& across = nest.dims[0];
@@ -263,9 +270,7 @@ void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
     return;
   }
   Tiling tiling = choose_tiling(nest, longest_step);
-  // Packing goes by the element, however small that is.
-  const int64_t threads = threads_for(
-      elements * (tiling.packs ? 4 * std::max<int64_t>(element_traffic, 8) : element_traffic));
+  const int64_t threads = threads_for(effort(nest, tiling, elements, element_traffic));
   if (tiling.joins_rows) {
     // Threads must not take turns on short rows, which share cache lines.
     tiling.rows = std::min(tiling.rows, at::divup(nest.dims[tiling.row_dim].size, threads));

@@ -77,7 +77,7 @@ struct Reduction {
 };
 
 // copy joins rows of up to this size end to end about as fast as it can read them.
-inline constexpr int64_t kShortRowBytes = 128;
+inline constexpr int64_t kShortRowBytes = 64;
 
 // reduce_rows packs strided rows into a buffer of this size.
 inline constexpr int64_t kMaxPackedRowBytes = 8192;

@@ -16,6 +16,8 @@ NPU_SIM_INLINE V load_every_other(const LaneOf<V>* from) {
     return load<V>(from);
   } else {
     const V picks = lane_numbers<V>() * 2 + lane_numbers<V>() / (kLanes / 2);
+    __builtin_prefetch(from + 2048 / sizeof(*from));
+    __builtin_prefetch(from + 2048 / sizeof(*from) + kLanes);
     return pick_lanes(load<V>(from), load<V>(from + kLanes - 1), picks);
   }
 }
@@ -39,60 +41,107 @@ NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
   }
 }
 
+// Computes a block's results a vector at a time, one row after another.
 template <class V, Steps kSteps, class O, class Choose>
-[[gnu::noinline]] void select_rows(O order, const Block block, bool saturate, Choose choose) {
+class RowCursor {
   using Lane = typename O::Lane;
-  constexpr int64_t kLanes = kLanesOf<V>;
-  const int64_t last = block.columns - kLanes;
-  const bool streams = sizeof(V) == kVectorBytes && block.streams;
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const auto start = [&](int k) {
-      return static_cast<const Lane*>(block.inputs[k].data) + row * block.inputs[k].row_stride;
-    };
-    const V firsts[3] = {splat<V>(*start(0)), splat<V>(*start(1)), splat<V>(*start(2))};
-    const auto result = [&](int64_t at) __attribute__((always_inline)) {
-      const auto operand = [&](int k) __attribute__((always_inline)) {
-        const int64_t step = kSteps == Steps::kUnknown
-                                 ? block.inputs[k].step
-                                 : (kSteps == Steps::kAllOne || k == 0 ? 1 : 0);
-        if constexpr (longest_select_step(sizeof(Lane)) == 2) {
-          if (step == 2) {
-            return load_every_other<V>(start(k) + 2 * at);
-          }
-        }
-        return step == 0 ? firsts[k] : load_once<V>(start(k) + at);
-      };
-      const V chosen = choose(operand(0), operand(1), operand(2));
-      return O::kFloat && saturate ? order.saturated(chosen) : chosen;
-    };
-    Lane* out = static_cast<Lane*>(block.out) + row * block.out_row_stride;
-    // The two ends overlap their neighbours, whose operands a store in place would destroy. So each
-    // vector is stored only once the next has been computed.
-    V pending = result(0);
-    int64_t pending_at = 0;
-    const auto advance = [&](int64_t at, bool streamed) __attribute__((always_inline)) {
-      const V next = result(at);
-      store(out + pending_at, pending, streamed);
-      pending = next;
-      pending_at = at;
-    };
-    int64_t at = last < 4 * kLanes ? kLanes : to_next_vector<V>(out);
-    if (streams && last >= 4 * kLanes) {
-      // A cache line that is both stored and streamed to is very slow.
-      advance(at, false);
-      advance(at + kLanes, false);
-      for (at += 2 * kLanes; at < last; at += kLanes) {
-        advance(at, true);
+
+ public:
+  NPU_SIM_INLINE RowCursor(O order, const Block& block, bool saturate, Choose choose)
+      : order_(order), block_(block), saturate_(saturate), choose_(choose) {}
+
+  [[nodiscard]] NPU_SIM_INLINE V result(int64_t at) const {
+    const V chosen = choose_(operand(0, at), operand(1, at), operand(2, at));
+    return O::kFloat && saturate_ ? order_.saturated(chosen) : chosen;
+  }
+  [[nodiscard]] NPU_SIM_INLINE Lane* out() const { return static_cast<Lane*>(block_.out); }
+
+  NPU_SIM_INLINE void start_row() {
+    for (int k = 0; k < 3; ++k) {
+      firsts_[k] = splat<V>(*input(k));
+    }
+  }
+  NPU_SIM_INLINE void end_row() {
+    block_.out = out() + block_.out_row_stride;
+    for (int k = 0; k < 3; ++k) {
+      block_.inputs[k].data = input(k) + block_.inputs[k].row_stride;
+    }
+  }
+
+ private:
+  [[nodiscard]] NPU_SIM_INLINE const Lane* input(int k) const {
+    return static_cast<const Lane*>(block_.inputs[k].data);
+  }
+
+  [[nodiscard]] NPU_SIM_INLINE V operand(int k, int64_t at) const {
+    const int64_t step = kSteps == Steps::kUnknown ? block_.inputs[k].step
+                                                   : (kSteps == Steps::kAllOne || k == 0 ? 1 : 0);
+    if constexpr (longest_select_step(sizeof(Lane)) == 2) {
+      if (step == 2) {
+        return load_every_other<V>(input(k) + 2 * at);
       }
     }
-#pragma GCC unroll 2
-    for (; at < last; at += kLanes) {
-      advance(at, false);
+    return step == 0 ? firsts_[k] : load_once<V>(input(k) + at);
+  }
+
+  O order_;
+  Block block_;
+  bool saturate_;
+  Choose choose_;
+  V firsts_[3];
+};
+
+// The two ends of a row overlap their neighbours, whose operands a store in place would destroy.
+// So each vector is stored only once the next has been computed.
+template <class V, class Cursor>
+NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool streams) {
+  constexpr int64_t kLanes = kLanesOf<V>;
+  V pending = row.result(0);
+  int64_t pending_at = 0;
+  const auto advance = [&](int64_t at, bool streamed) __attribute__((always_inline)) {
+    const V next = row.result(at);
+    store(row.out() + pending_at, pending, streamed);
+    pending = next;
+    pending_at = at;
+  };
+  const bool aligns = last >= 8 * kLanes;
+  int64_t at = aligns ? to_next_vector<V>(row.out()) : kLanes;
+  if (streams && aligns) {
+    // A cache line that is both stored and streamed to is very slow.
+    advance(at, false);
+    advance(at + kLanes, false);
+    for (at += 2 * kLanes; at < last; at += kLanes) {
+      advance(at, true);
     }
-    if (last != 0) {
-      advance(last, false);
+  }
+  for (; at < last; at += kLanes) {
+    advance(at, false);
+  }
+  advance(last, false);
+  store(row.out() + last, pending);
+}
+
+template <class V, Steps kSteps, class O, class Choose>
+[[gnu::noinline]] void select_rows(O order, const Block block, bool saturate, Choose choose) {
+  RowCursor<V, kSteps, O, Choose> row(order, block, saturate, choose);
+  const auto for_each_row = [&](auto body) __attribute__((always_inline)) {
+    for (int64_t left = block.rows; left > 0; --left, row.end_row()) {
+      row.start_row();
+      body();
     }
-    store(out + last, pending);
+  };
+  const int64_t last = block.columns - kLanesOf<V>;
+  if (last == 0) {
+    for_each_row([&]() __attribute__((always_inline)) { store(row.out(), row.result(0)); });
+  } else if (last <= kLanesOf<V>) {
+    for_each_row([&]() __attribute__((always_inline)) {
+      const V tail = row.result(last);
+      store(row.out(), row.result(0));
+      store(row.out() + last, tail);
+    });
+  } else if constexpr (sizeof(V) == kVectorBytes || kLanesOf<V> == 1) {
+    const bool streams = kLanesOf<V> > 1 && block.streams;
+    for_each_row([&]() __attribute__((always_inline)) { select_long_row<V>(row, last, streams); });
   }
 }
 
