@@ -35,12 +35,24 @@ void sort_and_coalesce(c10::SmallVector<Dim, 4>& dims) {
 bool decides_layout(const at::TensorBase& tensor) {
   const at::IntArrayRef strides = tensor.strides();
   for (size_t dim = 0; dim < strides.size(); ++dim) {
-    if (tensor.sizes()[dim] < 2 || strides[dim] == 0 ||
+    if (tensor.sizes()[dim] == 0 || strides[dim] == 0 ||
         std::ranges::count(strides, strides[dim]) > 1) {
       return false;
     }
   }
   return true;
+}
+
+// Dense strides in the order that the tensor decides.
+at::DimVector closed_up_strides(const at::TensorBase& tensor) {
+  const at::IntArrayRef strides = tensor.strides();
+  at::DimVector dense(strides.size(), 1);
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    for (size_t other = 0; other < strides.size(); ++other) {
+      dense[dim] *= strides[other] < strides[dim] ? tensor.sizes()[other] : 1;
+    }
+  }
+  return dense;
 }
 
 }  // namespace
@@ -121,8 +133,8 @@ at::TensorBase empty_like(const at::TensorBase& tensor, c10::ScalarType dtype) {
   if (tensor.is_non_overlapping_and_dense()) {
     return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), dtype);
   }
-  if (decides_layout(tensor) && std::ranges::is_sorted(tensor.strides(), std::greater())) {
-    return at::detail::empty_cpu(tensor.sizes(), dtype);
+  if (decides_layout(tensor)) {
+    return at::detail::empty_strided_cpu(tensor.sizes(), closed_up_strides(tensor), dtype);
   }
   return at::detail::empty_strided_cpu(
       tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
@@ -142,10 +154,13 @@ std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtyp
   if (all_alike([](const at::TensorBase& input) { return input.is_contiguous(kChannelsLast); })) {
     return at::detail::empty_cpu(first.sizes(), dtype, /*pin_memory=*/false, kChannelsLast);
   }
-  if (decides_layout(first) || all_alike([&](const at::TensorBase& input) {
+  if (all_alike([&](const at::TensorBase& input) {
         return input.is_non_overlapping_and_dense() && input.strides() == first.strides();
       })) {
-    return empty_like(first, dtype);
+    return at::detail::empty_strided_cpu(first.sizes(), first.strides(), dtype);
+  }
+  if (decides_layout(first)) {
+    return at::detail::empty_strided_cpu(first.sizes(), closed_up_strides(first), dtype);
   }
   return std::nullopt;
 }

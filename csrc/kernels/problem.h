@@ -69,6 +69,7 @@ struct Problem {
   char* second;
   Axes kept;
   Axes reduced;  // Fastest-counting first.
+  bool saturates = false;
   bool writes_scratch = false;
 
   [[nodiscard]] bool indexed() const { return fold == simd::Fold::kIndexed; }
@@ -103,7 +104,8 @@ struct Problem {
                            .second_output = second + out * second_bytes(),
                            .reduced = reduced[0],
                            .inner = kept.empty() ? kSingle : kept[0],
-                           .outer = kept.size() < 2 ? kSingle : kept[1]});
+                           .outer = kept.size() < 2 ? kSingle : kept[1],
+                           .saturates = saturates && !writes_scratch});
     };
     if (kept.size() <= 2) {
       run_at(0, 0);

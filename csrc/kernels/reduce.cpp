@@ -160,14 +160,15 @@ bool solve_by_early_nans(const Problem& problem) {
 }  // namespace
 
 void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme extreme, void* first,
-            void* second) {
+            void* second, bool saturate) {
   Problem problem{.type = checked_simd_type(input.scalar_type()),
                   .fold = fold,
                   .extreme = extreme,
                   .bytes = input.element_size(),
                   .input = static_cast<const char*>(input.const_data_ptr()),
                   .first = static_cast<char*>(first),
-                  .second = static_cast<char*>(second)};
+                  .second = static_cast<char*>(second),
+                  .saturates = saturate};
   // Planning is a fifth of the time of a tiny op.
   if (dims.all() && input.is_contiguous() && input.nbytes() < kGrainBytes) {
     problem.reduced.push_back({.size = input.numel(), .in_stride = 1, .out_stride = 0});
@@ -197,7 +198,7 @@ Range value_range(const at::TensorBase& input) {
       at::kHalf, at::kBFloat16, at::kBool, input.scalar_type(), "value_range", [&] {
         scalar_t low{};
         scalar_t high{};
-        reduce(input, kAllDims, Fold::kBoth, simd::Extreme::kMax, &low, &high);
+        reduce(input, kAllDims, Fold::kBoth, simd::Extreme::kMax, &low, &high, /*saturate=*/false);
         return Range{static_cast<double>(low), static_cast<double>(high)};
       });
 }

@@ -16,7 +16,7 @@ inline constexpr DimSet kAllDims{~0ULL};
 // The outputs are contiguous, in the order of the kept dims. `second` is unused for kValue.
 // An index counts the reduced dims in row-major order. The input is not empty.
 void reduce(const at::TensorBase& input, DimSet dims, simd::Fold fold, simd::Extreme extreme,
-            void* first, void* second);
+            void* first, void* second, bool saturate);
 
 struct Range {
   double low;

@@ -51,7 +51,7 @@ size_t first_stage_axis(const Problem& problem) {
 }
 
 bool repays_nan_probe(const Problem& problem) {
-  if (volume(problem.kept) < kShortAxis) {
+  if (problem.kept.empty() || volume(problem.kept) * volume(problem.reduced) < 4096) {
     return false;
   }
   const bool wide_columns = problem.kept[0].in_stride == 1 && problem.kept[0].size >= kShortAxis;
@@ -60,8 +60,9 @@ bool repays_nan_probe(const Problem& problem) {
 
 bool splits_short_columns(const Problem& problem) {
   const Axes& kept = problem.kept;
-  return !problem.writes_scratch && kept.size() > 1 && problem.reduced[0].size >= 4 &&
-         kept[0].in_stride == 1 && kept[0].size < kShortAxis && kept[1].in_stride == kept[0].size;
+  return !problem.writes_scratch && kept.size() > 1 &&
+         problem.reduced[0].size >= (problem.indexed() ? 12 : 4) && kept[0].in_stride == 1 &&
+         kept[0].size < kShortAxis && kept[1].in_stride == kept[0].size;
 }
 
 bool arrange_for_vectors(Problem& problem) {

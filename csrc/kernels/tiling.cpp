@@ -59,7 +59,8 @@ Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
   const auto& [width, strides] = nest.dims[0];
   const int64_t capacity = kBufferBytes / nest.input_bytes;
   if (const size_t dim = transposed_dim(nest); dim != 0) {
-    const int64_t rows = std::min(nest.dims[dim].size, kCacheLine / nest.input_bytes);
+    const int64_t line = kCacheLine / nest.input_bytes;
+    const int64_t rows = nest.dims[dim].size < 2 * line ? nest.dims[dim].size : line;
     const int64_t columns = std::min(width, capacity / rows);
     return {.row_dim = dim,
             .rows = capacity / columns,

@@ -11,7 +11,6 @@
 
 #include "bridge/registration.h"
 #include "kernels/dispatch.h"
-#include "kernels/elementwise.h"
 #include "kernels/reduce.h"
 #include "ops/structured.h"
 #include "policy/result_rule.h"
@@ -44,7 +43,7 @@ void reduce_into(const Tensor& self, DimSet dims, Fold fold, Extreme extreme, co
   const Tensor first_stage = staged(first);
   const Tensor second_stage = staged(second);
   kernels::reduce(self, dims, fold, extreme, address(first_stage, first),
-                  address(second_stage, second));
+                  address(second_stage, second), policy::Delegation::saturates(self.scalar_type()));
   if (first_stage.defined()) {
     first.copy_(first_stage);
   }
@@ -64,13 +63,6 @@ void reduction(const c10::OperatorHandle& op, c10::Stack& stack) {
   }
   Outputs outputs(op, stack);
   kReduce(self, stack, outputs);
-  if (policy::Delegation::saturates(self.scalar_type())) {
-    for (const Tensor& output : outputs.tensors) {
-      if (output.defined() && output.is_floating_point()) {
-        kernels::saturate(output);
-      }
-    }
-  }
   outputs.return_on(stack);
 }
 

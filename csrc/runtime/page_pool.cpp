@@ -13,6 +13,7 @@ namespace npu_sim::runtime {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kLargestWarmBlock = 8 * kHugePage;  // A larger one has left the cache.
 constexpr size_t kLeastGrowth = 16 * kHugePage;
 
 // Bytes from `address` up to the next huge page.
@@ -44,19 +45,37 @@ void* PagePool::allocate(size_t bytes) {
     return std::exchange(parked_, nullptr);
   }
   unpark();
-  const std::pair<size_t, char*> wanted{bytes, nullptr};
-  if (free_by_size_.lower_bound(wanted) == free_by_size_.end() && !grow(bytes)) {
-    return nullptr;
+  char* block = warm_place(bytes);
+  if (block == nullptr) {
+    const std::pair<size_t, char*> wanted{bytes, nullptr};
+    if (free_by_size_.lower_bound(wanted) == free_by_size_.end() && !grow(bytes)) {
+      return nullptr;
+    }
+    // Carving from the top leaves the rest next to the mapping that comes next.
+    const auto [size, start] = *free_by_size_.lower_bound(wanted);
+    block = start + size - bytes;
   }
-  const auto [size, start] = *free_by_size_.lower_bound(wanted);
-  // Carving from the top leaves the rest next to the mapping that comes next.
-  char* block = start + size - bytes;
   live_.emplace(block, bytes);
+  const auto [start, size] = *std::prev(free_by_start_.upper_bound(block));
   remove_free_range(start, size);
-  add_free_range(start, size - bytes);
+  add_free_range(start, block - start);
+  add_free_range(block + bytes, start + size - (block + bytes));
   live_bytes_ += bytes;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
   return block;
+}
+
+char* PagePool::warm_place(size_t bytes) {
+  const auto above = free_by_start_.lower_bound(warm_end_);
+  if (bytes > kLargestWarmBlock || above == free_by_start_.begin()) {
+    return nullptr;
+  }
+  const auto [start, size] = *std::prev(above);
+  if (start + size < warm_end_ || size < bytes) {
+    return nullptr;
+  }
+  warm_end_ -= std::min<size_t>(bytes, warm_end_ - start);
+  return warm_end_;
 }
 
 bool PagePool::free(void* data) {
@@ -76,6 +95,7 @@ bool PagePool::free(void* data) {
 void PagePool::unpark() {
   if (parked_ != nullptr) {
     live_.erase(parked_);
+    warm_end_ = static_cast<char*>(parked_) + parked_bytes_;
     live_bytes_ -= parked_bytes_;
     add_free_range(static_cast<char*>(std::exchange(parked_, nullptr)),
                    std::exchange(parked_bytes_, 0));

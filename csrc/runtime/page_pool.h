@@ -1,5 +1,6 @@
 // Large blocks of host memory. Fresh pages cost more to fault in than most kernels take to run, so
-// freed ranges are kept and reused: best fit, split and merged, within a bound.
+// freed ranges are kept and reused: the latest or else the best fit, split and merged, within a
+// bound.
 #pragma once
 
 #include <cstddef>
@@ -28,6 +29,8 @@ class PagePool {
   [[nodiscard]] size_t cached_bytes() const { return cached_bytes_ + parked_bytes_; }
 
  private:
+  // A free place that was in use a moment ago, and so is still in the cache, or null.
+  char* warm_place(size_t bytes);
   void unpark();
   bool grow(size_t bytes);
   void add_free_range(char* start, size_t bytes);
@@ -40,6 +43,7 @@ class PagePool {
   // The block freed last stays on the books as live, since its size is often asked for next.
   void* parked_ = nullptr;
   size_t parked_bytes_ = 0;
+  char* warm_end_ = nullptr;
   std::unordered_map<void*, size_t> live_;
   std::map<char*, size_t> free_by_start_;
   std::set<std::pair<size_t, char*>> free_by_size_;

@@ -74,6 +74,7 @@ struct Reduction {
   Axis reduced;
   Axis inner;
   Axis outer;
+  bool saturates;  // The values, as the loop of that name would.
 };
 
 // copy joins rows of up to this size end to end about as fast as it can read them.

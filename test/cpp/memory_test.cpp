@@ -25,6 +25,17 @@ TEST(PagePool, MergesFreedNeighboursForReuse) {
   EXPECT_EQ(pool.cached_bytes(), 0U);
 }
 
+TEST(PagePool, PrefersMemoryThatIsStillInTheCache) {
+  PagePool pool(64 * kMiB);
+  void* exact_fit = pool.allocate(kMiB);
+  pool.allocate(kMiB);
+  auto* latest = static_cast<char*>(pool.allocate(4 * kMiB));
+  EXPECT_TRUE(pool.free(exact_fit));
+  EXPECT_TRUE(pool.free(latest));
+  EXPECT_EQ(pool.allocate(kMiB), latest + 3 * kMiB);
+  EXPECT_EQ(pool.allocate(kMiB), latest + 2 * kMiB);
+}
+
 TEST(PagePool, BlocksNeverOverlapAndTheCacheIsBounded) {
   PagePool pool(16 * kMiB);
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)

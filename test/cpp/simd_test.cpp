@@ -109,7 +109,7 @@ template <class T>
 void check_reductions(void (*reduce)(const Reduction&), Type type, const std::vector<T>& in,
                       Axis reduced, Axis kept) {
   const auto run = [&](Fold fold, Extreme extreme, void* first, void* second) {
-    reduce({type, fold, extreme, in.data(), first, second, reduced, kept, {1, 0, 0}});
+    reduce({type, fold, extreme, in.data(), first, second, reduced, kept, {1, 0, 0}, false});
   };
   std::vector<T> lows(kept.size);
   std::vector<T> highs(kept.size);

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import FLOATS, INF, INTEGERS, NAN, assert_same, run, to_device
-from torch_npu_sim import _C
+from torch_npu_sim import _C, use_chip
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -195,6 +195,24 @@ def test_matches_the_cpu(name, calls):
         except AssertionError as error:
             shown = [(a.dtype, a.shape, a.stride()) if torch.is_tensor(a) else a for a in args]
             raise AssertionError(f"call {index}: {shown} {kwargs}: {error}") from error
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if not name.startswith(("is", "arg", "unbind"))]
+)
+def test_saturates_the_ieee_result_once(name):
+    """A partial result that was saturated early would lose to a number that NaN beats."""
+    function = getattr(torch, name.partition(".")[0])
+    with use_chip("Ascend310B1", strict=False):
+        for index in range(100):
+            args, kwargs = draw_call(random.Random(f"saturated {name} {index}"), name)
+            if isinstance(expected := outcome(function, args, kwargs), Exception):
+                continue
+            for got, wanted in zip(
+                outcome(function, *to_device((args, kwargs))), expected, strict=True
+            ):
+                if wanted.dtype in (torch.float16, torch.bfloat16, torch.float32):
+                    assert_same(got.cpu(), wanted.nan_to_num(), msg=f"call {index}")
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])

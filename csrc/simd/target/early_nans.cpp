@@ -19,7 +19,7 @@ bool reduce_by_early_nans(const Reduction& whole) {
             return false;
           }
         }
-        const Lane nan = line[index * job.reduced.in_stride];
+        const Lane nan = job.saturates ? 0 : line[index * job.reduced.in_stride];
         static_cast<Lane*>(job.first_output)[out] = nan;
         if (job.fold == Fold::kIndexed) {
           static_cast<int64_t*>(job.second_output)[out] = index;

@@ -92,6 +92,11 @@ NPU_SIM_INLINE Extreme first_extreme(const Reduction& job) {
   return job.fold == Fold::kBoth ? Extreme::kMin : job.extreme;
 }
 
+template <class O, class V>
+NPU_SIM_INLINE V as_output(O order, const Reduction& job, V values) {
+  return O::kFloat && job.saturates ? order.saturated(values) : values;
+}
+
 // Calls body(outer, inner) for each place on the outer axis and every `step` on the inner, in the
 // order of memory.
 template <class Body>

@@ -53,11 +53,11 @@ class Strip {
                            Targets targets) {
     const auto write = [&](int64_t slot, const F& fold) __attribute__((always_inline)) {
       const int64_t column = smaller(slot * kLanes, width - kLanes);
-      store(targets.first + column, fold.extreme(order, first_extreme(job)));
+      store(targets.first + column, as_output(order, job, fold.extreme(order, first_extreme(job))));
       if constexpr (kIndexed) {
         store(targets.second + column, fold.index);
       } else if (job.fold == Fold::kBoth) {
-        store(targets.second + column, fold.extreme(order, Extreme::kMax));
+        store(targets.second + column, as_output(order, job, fold.extreme(order, Extreme::kMax)));
       }
     };
     for (int64_t next = 0; next < job.reduced.size; next += kRowsPerPass) {

@@ -125,7 +125,7 @@ NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>> 
   const auto fold = across_lanes<V>(folds, batch.count);
   const auto write = [&](void* output, Extreme which) __attribute__((always_inline)) {
     auto* out = static_cast<LaneOf<V>*>(output) + batch.out;
-    const V results = fold.extreme(order, which);
+    const V results = as_output(order, job, fold.extreme(order, which));
     if (batch.count == kLanesOf<V> && job.inner.out_stride == 1) {
       return store(out, results);
     }
@@ -182,7 +182,8 @@ class IndexSearch {
     for (int64_t i = 0; i < batch.count; ++i) {
       const int64_t index = windows[i].start + windows[i].length - marks[i];
       const int64_t out = batch.out + i * job_.inner.out_stride;
-      static_cast<Lane*>(job_.first_output)[out] = row(i)[index];
+      static_cast<Lane*>(job_.first_output)[out] =
+          as_output(order_, job_, Vector<Lane, 1>{row(i)[index]})[0];
       static_cast<int64_t*>(job_.second_output)[out] = index;
     }
   }
