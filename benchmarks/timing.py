@@ -25,7 +25,7 @@ def race(rivals: Mapping[str, Work], rounds: int = 5, seconds: float = 0.002) ->
     for round_number in range(rounds):
         for name, work in rivals.items():
             # More rounds cannot save a rival that is this far behind.
-            if round_number == 0 or best[name] < max(0.02, 3 * min(best.values())):
+            if round_number < 2 or best[name] < max(0.02, 3 * min(best.values())):
                 calls = math.ceil(seconds / best[name])
                 if best[name] < 0.02:
                     work()  # Brings its data back into the cache, and wakes its threads.

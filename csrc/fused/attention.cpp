@@ -13,24 +13,23 @@
 namespace npu_sim::fused {
 namespace {
 
-using Sequence = AttentionProblem::Sequence;
+using Group = AttentionProblem::Group;
 
-Tensor part(const Tensor& by_head, const Sequence& sequence, AttentionProblem::Span span) {
-  return by_head[sequence.batch].narrow(1, span.start, span.length);
+Tensor part(const Tensor& by_head, const Group& group, AttentionProblem::Span span) {
+  return span.of(group.batch.of(by_head, 0), 2);
 }
 
-// One sequence in fp32, with keys and values repeated for each query head that shares them.
+// One group in fp32, with keys and values repeated for each query head that shares them.
 struct Step {
-  Step(const AttentionProblem& problem, const Sequence& sequence, const at::Generator& dropout)
-      : q(widened(part(problem.by_head(problem.query, problem.heads), sequence, sequence.queries))),
-        k(shared(problem, problem.key, sequence)),
-        v(shared(problem, problem.value, sequence)) {
-    weights = q.mul(problem.scale).bmm(k.transpose(1, 2));
+  Step(const AttentionProblem& problem, const Group& group, const at::Generator& dropout)
+      : q(widened(part(problem.by_head(problem.query, problem.heads), group, group.queries))),
+        k(shared(problem, problem.key, group)),
+        v(shared(problem, problem.value, group)) {
+    weights = q.mul(problem.scale).matmul(k.mT());
     if (problem.pse.defined()) {
-      weights.add_(widened(problem.pse[problem.pse.size(0) == 1 ? 0 : sequence.batch]),
-                   problem.scale);
+      weights.add_(widened(group.batch.of(problem.pse, 0)), problem.scale);
     }
-    if (const Tensor hidden = problem.hidden(sequence); hidden.defined()) {
+    if (const Tensor hidden = problem.hidden(group); hidden.defined()) {
       weights.add_(at::zeros_like(hidden, at::kFloat).masked_fill_(hidden, -INFINITY));
     }
     // A fully masked row gets weights of zero.
@@ -41,11 +40,10 @@ struct Step {
     }
   }
 
-  static Tensor shared(const AttentionProblem& problem, const Tensor& tensor,
-                       const Sequence& sequence) {
-    const Tensor own =
-        widened(part(problem.by_head(tensor, problem.key_heads), sequence, sequence.keys));
-    return own.unsqueeze(1).expand({-1, problem.heads / problem.key_heads, -1, -1}).flatten(0, 1);
+  static Tensor shared(const AttentionProblem& problem, const Tensor& tensor, const Group& group) {
+    const Tensor own = widened(part(problem.by_head(tensor, problem.key_heads), group, group.keys));
+    const int64_t sharers = problem.heads / problem.key_heads;
+    return sharers == 1 ? own : own.unsqueeze(2).expand({-1, -1, sharers, -1, -1}).flatten(1, 2);
   }
 
   [[nodiscard]] Tensor after_dropout(const Tensor& tensor) const {
@@ -84,13 +82,11 @@ c10::Stack attention(const Arguments& arguments) {
   const Tensor softmax_max = problem.new_statistic();
   const Tensor softmax_sum = problem.new_statistic();
   int64_t scores = 0;
-  for (const Sequence& sequence : problem.sequences) {
-    const Step step(problem, sequence, dropout);
-    const auto rows_of = [&](const Tensor& by_head) {
-      return part(by_head, sequence, sequence.queries);
-    };
+  for (const Group& group : problem.groups) {
+    const Step step(problem, group, dropout);
+    const auto rows_of = [&](const Tensor& by_head) { return part(by_head, group, group.queries); };
     rows_of(problem.by_head(output, problem.heads))
-        .copy_(step.after_dropout(step.weights).bmm(step.v).div_(step.row_sum.clamp_min(1)));
+        .copy_(step.after_dropout(step.weights).matmul(step.v).div_(step.row_sum.clamp_min(1)));
     rows_of(problem.statistic_by_head(softmax_max)).copy_(step.row_max);
     rows_of(problem.statistic_by_head(softmax_sum)).copy_(step.row_sum);
     scores += step.weights.numel();
@@ -108,24 +104,24 @@ std::vector<Tensor> attention_backward(const Arguments& arguments) {
                             at::zeros_like(problem.value)};
   const Tensor grad_pse =
       problem.pse.defined() ? at::zeros_like(problem.pse, at::kFloat) : Tensor();
-  for (const Sequence& sequence : problem.sequences) {
-    const Step step(problem, sequence, dropout);
+  for (const Group& group : problem.groups) {
+    const Step step(problem, group, dropout);
     const auto store_shared = [&](const Tensor& grad, const Tensor& per_query_head) {
-      part(problem.by_head(grad, problem.key_heads), sequence, sequence.keys)
-          .copy_(per_query_head.unflatten(0, {problem.key_heads, -1}).sum(1));
+      part(problem.by_head(grad, problem.key_heads), group, group.keys)
+          .copy_(per_query_head.unflatten(1, {problem.key_heads, -1}).sum(2));
     };
     const Tensor probabilities = step.weights.div_(step.row_sum.clamp_min(1));
-    const Tensor grad = part(grad_output, sequence, sequence.queries);
-    store_shared(grads[2], step.after_dropout(probabilities).transpose(1, 2).bmm(grad));
+    const Tensor grad = part(grad_output, group, group.queries);
+    store_shared(grads[2], step.after_dropout(probabilities).mT().matmul(grad));
 
     const Tensor grad_scores =
-        step.after_dropout(grad.mul(problem.scale).bmm(step.v.transpose(1, 2))).mul_(probabilities);
+        step.after_dropout(grad.mul(problem.scale).matmul(step.v.mT())).mul_(probabilities);
     grad_scores.addcmul_(probabilities, grad_scores.sum(-1, /*keepdim=*/true), -1);
-    part(problem.by_head(grads[0], problem.heads), sequence, sequence.queries)
-        .copy_(grad_scores.bmm(step.k));
-    store_shared(grads[1], grad_scores.transpose(1, 2).bmm(step.q));
+    part(problem.by_head(grads[0], problem.heads), group, group.queries)
+        .copy_(grad_scores.matmul(step.k));
+    store_shared(grads[1], grad_scores.mT().matmul(step.q));
     if (grad_pse.defined()) {
-      const Tensor own = grad_pse[grad_pse.size(0) == 1 ? 0 : sequence.batch];
+      const Tensor own = group.batch.of(grad_pse, 0);
       own.add_(grad_scores.sum_to_size(own.sizes()));
     }
   }

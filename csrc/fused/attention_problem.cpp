@@ -15,6 +15,7 @@ constexpr int64_t kCausalFromBottomRight = 3;
 constexpr int64_t kBand = 4;
 
 constexpr int64_t kCompressedMaskSize = 2048;
+constexpr int64_t kScoresPerGroup = 1 << 18;
 constexpr int64_t kStatisticCopies = 8;
 
 std::vector<AttentionProblem::Span> spans_of(const Arguments& arguments, const char* name,
@@ -57,7 +58,7 @@ AttentionProblem::AttentionProblem(const Arguments& arguments)
                         (!pse.defined() || pse.dtype() == query.dtype()),
                     "query, key, value and pse must have one dtype");
   check_shapes();
-  list_sequences();
+  list_groups();
   if (mask_.defined()) {
     check_mask();
   }
@@ -96,13 +97,15 @@ void AttentionProblem::check_shapes() {
   }
 }
 
-void AttentionProblem::list_sequences() {
+void AttentionProblem::list_groups() {
   const Tensor q = by_head(query, heads);
   const int64_t keys = by_head(key, key_heads).size(2);
   if (layout_ != "TND") {
     arguments_.require_unset({"actual_seq_qlen", "actual_seq_kvlen"});
-    for (int64_t batch = 0; batch < q.size(0); ++batch) {
-      sequences.push_back({batch, {0, q.size(2)}, {0, keys}});
+    const int64_t step =
+        std::max<int64_t>(kScoresPerGroup / std::max<int64_t>(heads * q.size(2) * keys, 1), 1);
+    for (int64_t batch = 0; batch < q.size(0); batch += step) {
+      groups.push_back({{batch, std::min(step, q.size(0) - batch)}, {0, q.size(2)}, {0, keys}});
     }
   } else {
     const auto query_spans = spans_of(arguments_, "actual_seq_qlen", q.size(2));
@@ -110,12 +113,11 @@ void AttentionProblem::list_sequences() {
     arguments_.require(query_spans.size() == key_spans.size(),
                        "actual_seq_qlen and actual_seq_kvlen must have one length");
     for (size_t i = 0; i < query_spans.size(); ++i) {
-      sequences.push_back({0, query_spans[i], key_spans[i]});
+      groups.push_back({{0, 1}, query_spans[i], key_spans[i]});
     }
   }
-  std::erase_if(sequences, [](const Sequence& each) {
-    return each.queries.length == 0 || each.keys.length == 0;
-  });
+  std::erase_if(
+      groups, [](const Group& each) { return each.queries.length == 0 || each.keys.length == 0; });
 }
 
 void AttentionProblem::check_mask() const {
@@ -130,14 +132,14 @@ void AttentionProblem::check_mask() const {
   }
   int64_t queries = 0;
   int64_t keys = 0;
-  for (const Sequence& sequence : sequences) {
-    queries = std::max(queries, sequence.queries.length);
-    keys = std::max(keys, sequence.keys.length);
+  for (const Group& group : groups) {
+    queries = std::max(queries, group.queries.length);
+    keys = std::max(keys, group.keys.length);
   }
   const int64_t batches = by_head(query, heads).size(0);
   const auto is = [&](at::IntArrayRef shape) { return mask_.sizes() == shape; };
   arguments_.require(
-      sequences.empty() || is({queries, keys}) ||
+      groups.empty() || is({queries, keys}) ||
           (layout_ != "TND" && (is({1, 1, queries, keys}) || is({batches, 1, queries, keys}) ||
                                 is({batches, heads, queries, keys}))),
       "atten_mask must be [Sq, Skv] or, outside TND, [1, 1, Sq, Skv], [B, 1, Sq, Skv] or "
@@ -172,15 +174,15 @@ Tensor AttentionProblem::statistic_by_head(const Tensor& statistic) const {
   return layout_ == "TND" ? by_head(statistic, heads) : statistic;
 }
 
-Tensor AttentionProblem::hidden(const Sequence& sequence) const {
+Tensor AttentionProblem::hidden(const Group& group) const {
   if (!mask_.defined()) {
     return {};  // The chip then ignores sparse_mode.
   }
-  const int64_t queries = sequence.queries.length;
-  const int64_t keys = sequence.keys.length;
+  const int64_t queries = group.queries.length;
+  const int64_t keys = group.keys.length;
   Tensor hidden = mask_.new_zeros({}, at::kBool);
   if (sparse_mode_ <= kWholeMask) {
-    const Tensor own = mask_.dim() == 4 ? mask_[mask_.size(0) == 1 ? 0 : sequence.batch] : mask_;
+    const Tensor own = mask_.dim() == 4 ? group.batch.of(mask_, 0) : mask_;
     hidden = own.narrow(-2, 0, queries).narrow(-1, 0, keys).to(at::kBool);
   }
   if (sparse_mode_ != kWholeMask) {

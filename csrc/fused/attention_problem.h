@@ -1,5 +1,5 @@
-// The arguments of npu_fusion_attention, checked and reduced to one form: a list of sequences, each
-// with [heads, length, size] views.
+// The arguments of npu_fusion_attention, checked and reduced to one form: a list of groups of
+// sequences, each with [batch, heads, length, size] views.
 #pragma once
 
 #include "fused/definition.h"
@@ -11,10 +11,17 @@ class AttentionProblem {
   struct Span {
     int64_t start;
     int64_t length;
+
+    // A dim of size 1 is broadcast.
+    [[nodiscard]] Tensor of(const Tensor& tensor, int64_t dim) const {
+      const int64_t size = tensor.size(dim);
+      return size == length || size == 1 ? tensor : tensor.narrow(dim, start, length);
+    }
   };
 
-  struct Sequence {
-    int64_t batch;
+  // Sequences of one length. Short ones go together, to spread the fixed cost of each op.
+  struct Group {
+    Span batch;
     Span queries;
     Span keys;
   };
@@ -30,7 +37,7 @@ class AttentionProblem {
   [[nodiscard]] Tensor statistic_by_head(const Tensor& statistic) const;
 
   // True where a query may not see a key. Undefined if it sees all.
-  [[nodiscard]] Tensor hidden(const Sequence& sequence) const;
+  [[nodiscard]] Tensor hidden(const Group& group) const;
 
   Tensor query;
   Tensor key;
@@ -40,11 +47,11 @@ class AttentionProblem {
   int64_t key_heads = 0;
   double scale;
   double keep_prob;
-  std::vector<Sequence> sequences;
+  std::vector<Group> groups;
 
  private:
   void check_shapes();
-  void list_sequences();
+  void list_groups();
   void check_mask() const;
 
   const Arguments& arguments_;

@@ -1,11 +1,13 @@
 // Matmul, convolution and attention accumulate 16-bit floats in fp32 and round once. Widening the
 // operands for the fp32 kernel does that, and on most hosts is many times faster than the CPU's
 // own 16-bit kernels.
+#include <ATen/ExpandUtils.h>
 #include <ATen/cpu/Utils.h>
 #include <ATen/native/Resize.h>
 
 #include "bridge/arguments.h"
 #include "bridge/registration.h"
+#include "kernels/dot_products.h"
 #include "ops/widening.h"
 
 namespace npu_sim::ops {
@@ -91,11 +93,44 @@ bool product_pays(const c10::Stack& stack) {
   return !dot_products && left.numel() * right.size(-1) > kTinyProduct;
 }
 
+// Our own kernel reads the weights of a linear layer just once, too, and shares each among the
+// rows.
+bool dot_products_pay(const Tensor& left, const Tensor& right) {
+  constexpr int64_t kLeastWeights = 1 << 14;
+  return right.numel() >= kLeastWeights && kernels::fit_dot_products(left, right) &&
+         left.size(0) <= (left.scalar_type() == at::kBFloat16 && host_multiplies_bf16() ? 8 : 64);
+}
+
+void mm(const c10::OperatorHandle& op, c10::Stack& stack) {
+  const Tensor& left = stack[0].toTensor();
+  if (dot_products_pay(left, stack[1].toTensor())) {
+    stack = {kernels::dot_products(left, stack[1].toTensor()).to(left.scalar_type())};
+  } else {
+    widen_if<product_pays<0>>(op, stack);
+  }
+}
+
+// (bias, left, right, beta, alpha)
+void addmm(const c10::OperatorHandle& op, c10::Stack& stack) {
+  const Tensor& bias = stack[0].toTensor();
+  const Tensor& left = stack[1].toTensor();
+  const Tensor& right = stack[2].toTensor();
+  if (dot_products_pay(left, right) && bias.dtype() == left.dtype() &&
+      at::is_expandable_to(bias.sizes(), {left.size(0), right.size(1)}) &&
+      stack[3].toScalar().equal(1) && stack[4].toScalar().equal(1)) {
+    stack = {kernels::dot_products(left, right).add_(bias).to(left.scalar_type())};
+  } else {
+    widen_if<product_pays<1>>(op, stack);
+  }
+}
+
 const bool kRegistered = [] {
   using bridge::register_host_kernel;
-  register_host_kernel({"mm", "mm.out", "bmm", "bmm.out"}, widen_if<product_pays<0>>);
+  register_host_kernel({"mm"}, mm);
+  register_host_kernel({"addmm"}, addmm);
+  register_host_kernel({"mm.out", "bmm", "bmm.out"}, widen_if<product_pays<0>>);
   register_host_kernel(
-      {"addmm", "addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out"},
+      {"addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out"},
       widen_if<product_pays<1>>);
   register_host_kernel({"addbmm", "addbmm_", "addbmm.out", "convolution", "_convolution",
                         "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu",

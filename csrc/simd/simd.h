@@ -88,6 +88,24 @@ constexpr int64_t max_indexed_column(int64_t element_bytes) {
   return element_bytes == 1 ? INT8_MAX : INT16_MAX;
 }
 
+// ---- Products ----
+
+// out[row][column] is the dot product of a row of activations and a row of weights.
+struct DotProducts {
+  Type type;  // Of the weights: fp16 or bf16.
+  const float* activations;
+  const void* weights;
+  int64_t weight_stride;
+  float* out;
+  int64_t out_stride;
+  int64_t rows;
+  int64_t columns;  // A multiple of kDotColumnUnit.
+  int64_t length;   // A multiple of kDotLengthUnit.
+};
+
+inline constexpr int64_t kDotColumnUnit = 4;
+inline constexpr int64_t kDotLengthUnit = 16;
+
 struct Kernels {
   // Takes two inputs, or three for kClamp. `saturate` does what the loop of that name would.
   void (*select)(Type, Selection, const Block&, bool saturate);
@@ -100,6 +118,9 @@ struct Kernels {
   void (*reduce_columns)(const Reduction&);
   // For floats. Gives up, and returns false, at the first line with no NaN near its start.
   bool (*reduce_by_early_nans)(const Reduction&);
+
+  // Null in the baseline, where it would be no quicker than PyTorch.
+  void (*dot_products)(const DotProducts&);
 
   void (*copy)(int64_t element_bytes, void* out, Strides out_strides, const void* in,
                Strides in_strides, int64_t rows, int64_t columns);

@@ -76,6 +76,17 @@ def test_sparse_modes(mode, dropped, triangle):
     check_against(formula, lambda *x: attend(*x, HEADS, "BNSD", **options), *qkv())
 
 
+def test_batches_that_take_several_steps():
+    """Each step takes two of these five batch entries."""
+    dropped = (torch.rand(5, 1, 170, 170) < 0.3) & (torch.arange(170) > 0)
+    check_against(
+        lambda *x: formula(*x, dropped),
+        lambda q, k, v, pse: attend(q, k, v, HEADS, "BNSD", pse=pse, atten_mask=dropped.npu()),
+        *torch.randn(3, 5, HEADS, 170, 8) / 2,
+        torch.randn(5, 1, 170, 170),
+    )
+
+
 def test_packed_sequences(triangle):
     def expected(*tensors):
         parts = zip(*(x.transpose(0, 1).split([3, 5], 1) for x in tensors), strict=True)

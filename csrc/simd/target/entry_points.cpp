@@ -11,6 +11,9 @@ constinit const Kernels kKernels{
     .reduce_rows = reduce_rows,
     .reduce_columns = reduce_columns,
     .reduce_by_early_nans = reduce_by_early_nans,
+#ifdef __AVX2__
+    .dot_products = dot_products,
+#endif
     .copy = copy,
     .peak_magnitude = peak_magnitude,
     .saturate = saturate,

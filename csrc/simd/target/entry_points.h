@@ -10,6 +10,7 @@ void classify(Type type, FloatClass wanted, const Block& block);
 void reduce_rows(const Reduction& job);
 void reduce_columns(const Reduction& job);
 bool reduce_by_early_nans(const Reduction& whole);
+void dot_products(const DotProducts& job);
 void copy(int64_t element_bytes, void* out, Strides out_strides, const void* in, Strides in_strides,
           int64_t rows, int64_t columns);
 double peak_magnitude(Type type, const void* data, int64_t count);
