@@ -22,12 +22,12 @@ Tensor part(const Tensor& by_head, const Group& group, AttentionProblem::Span sp
 // One group in fp32, with keys and values repeated for each query head that shares them.
 struct Step {
   Step(const AttentionProblem& problem, const Group& group, const at::Generator& dropout)
-      : q(widened(part(problem.by_head(problem.query, problem.heads), group, group.queries))),
+      : q(widened(part(problem.by_head(problem.query, problem.heads), group, group.query_rows()))),
         k(shared(problem, problem.key, group)),
         v(shared(problem, problem.value, group)) {
     weights = q.mul(problem.scale).matmul(k.mT());
     if (problem.pse.defined()) {
-      weights.add_(widened(group.batch.of(problem.pse, 0)), problem.scale);
+      weights.add_(widened(group.bias_of(problem.pse)), problem.scale);
     }
     if (const Tensor hidden = problem.hidden(group); hidden.defined()) {
       weights.add_(at::zeros_like(hidden, at::kFloat).masked_fill_(hidden, -INFINITY));
@@ -84,7 +84,9 @@ c10::Stack attention(const Arguments& arguments) {
   int64_t scores = 0;
   for (const Group& group : problem.groups) {
     const Step step(problem, group, dropout);
-    const auto rows_of = [&](const Tensor& by_head) { return part(by_head, group, group.queries); };
+    const auto rows_of = [&](const Tensor& by_head) {
+      return part(by_head, group, group.query_rows());
+    };
     rows_of(problem.by_head(output, problem.heads))
         .copy_(step.after_dropout(step.weights).matmul(step.v).div_(step.row_sum.clamp_min(1)));
     rows_of(problem.statistic_by_head(softmax_max)).copy_(step.row_max);
@@ -100,33 +102,36 @@ std::vector<Tensor> attention_backward(const Arguments& arguments) {
   const at::Generator dropout =
       dropout_generator(arguments["seed"].toInt(), arguments["offset"].toInt());
   const Tensor grad_output = problem.by_head(widened(arguments.tensor("grad")), problem.heads);
-  std::vector<Tensor> grads{at::zeros_like(problem.query), at::zeros_like(problem.key),
-                            at::zeros_like(problem.value)};
+  std::vector<Tensor> grads{at::zeros_like(problem.query), at::zeros_like(problem.key, at::kFloat),
+                            at::zeros_like(problem.value, at::kFloat)};
   const Tensor grad_pse =
       problem.pse.defined() ? at::zeros_like(problem.pse, at::kFloat) : Tensor();
   for (const Group& group : problem.groups) {
     const Step step(problem, group, dropout);
-    const auto store_shared = [&](const Tensor& grad, const Tensor& per_query_head) {
+    const auto add_to_shared = [&](const Tensor& grad, const Tensor& per_query_head) {
       part(problem.by_head(grad, problem.key_heads), group, group.keys)
-          .copy_(per_query_head.unflatten(1, {problem.key_heads, -1}).sum(2));
+          .add_(per_query_head.unflatten(1, {problem.key_heads, -1}).sum(2));
     };
     const Tensor probabilities = step.weights.div_(step.row_sum.clamp_min(1));
-    const Tensor grad = part(grad_output, group, group.queries);
-    store_shared(grads[2], step.after_dropout(probabilities).mT().matmul(grad));
+    const Tensor grad = part(grad_output, group, group.query_rows());
+    add_to_shared(grads[2], step.after_dropout(probabilities).mT().matmul(grad));
 
     const Tensor grad_scores =
         step.after_dropout(grad.mul(problem.scale).matmul(step.v.mT())).mul_(probabilities);
     grad_scores.addcmul_(probabilities, grad_scores.sum(-1, /*keepdim=*/true), -1);
-    part(problem.by_head(grads[0], problem.heads), group, group.queries)
+    part(problem.by_head(grads[0], problem.heads), group, group.query_rows())
         .copy_(grad_scores.matmul(step.k));
-    store_shared(grads[1], grad_scores.mT().matmul(step.q));
+    add_to_shared(grads[1], grad_scores.mT().matmul(step.q));
     if (grad_pse.defined()) {
-      const Tensor own = group.batch.of(grad_pse, 0);
+      const Tensor own = group.bias_of(grad_pse);
       own.add_(grad_scores.sum_to_size(own.sizes()));
     }
   }
   if (grad_pse.defined()) {
-    grads.push_back(grad_pse.to(problem.pse.scalar_type()));
+    grads.push_back(grad_pse);
+  }
+  for (Tensor& grad : grads) {
+    grad = grad.to(problem.query.scalar_type());
   }
   return grads;
 }

@@ -16,6 +16,7 @@ constexpr int64_t kBand = 4;
 
 constexpr int64_t kCompressedMaskSize = 2048;
 constexpr int64_t kScoresPerGroup = 1 << 18;
+constexpr int64_t kLeastRows = 256;
 constexpr int64_t kStatisticCopies = 8;
 
 std::vector<AttentionProblem::Span> spans_of(const Arguments& arguments, const char* name,
@@ -102,22 +103,33 @@ void AttentionProblem::list_groups() {
   const int64_t keys = by_head(key, key_heads).size(2);
   if (layout_ != "TND") {
     arguments_.require_unset({"actual_seq_qlen", "actual_seq_kvlen"});
-    const int64_t step =
-        std::max<int64_t>(kScoresPerGroup / std::max<int64_t>(heads * q.size(2) * keys, 1), 1);
-    for (int64_t batch = 0; batch < q.size(0); batch += step) {
-      groups.push_back({{batch, std::min(step, q.size(0) - batch)}, {0, q.size(2)}, {0, keys}});
-    }
+    add_groups(q.size(0), {0, q.size(2)}, {0, keys});
   } else {
     const auto query_spans = spans_of(arguments_, "actual_seq_qlen", q.size(2));
     const auto key_spans = spans_of(arguments_, "actual_seq_kvlen", keys);
     arguments_.require(query_spans.size() == key_spans.size(),
                        "actual_seq_qlen and actual_seq_kvlen must have one length");
     for (size_t i = 0; i < query_spans.size(); ++i) {
-      groups.push_back({{0, 1}, query_spans[i], key_spans[i]});
+      add_groups(1, query_spans[i], key_spans[i]);
     }
   }
-  std::erase_if(
-      groups, [](const Group& each) { return each.queries.length == 0 || each.keys.length == 0; });
+}
+
+void AttentionProblem::add_groups(int64_t batches, Span queries, Span keys) {
+  if (queries.length == 0 || keys.length == 0) {
+    return;
+  }
+  const int64_t fitting_rows = kScoresPerGroup / (heads * keys.length);
+  const int64_t rows = std::max(fitting_rows, kLeastRows);
+  const int64_t entries = std::max<int64_t>(fitting_rows / queries.length, 1);
+  for (int64_t entry = 0; entry < batches; entry += entries) {
+    for (int64_t row = 0; row < queries.length; row += rows) {
+      groups.push_back({.batch = {entry, std::min(entries, batches - entry)},
+                        .queries = queries,
+                        .keys = keys,
+                        .rows = {row, std::min(rows, queries.length - row)}});
+    }
+  }
 }
 
 void AttentionProblem::check_mask() const {
@@ -183,16 +195,17 @@ Tensor AttentionProblem::hidden(const Group& group) const {
   Tensor hidden = mask_.new_zeros({}, at::kBool);
   if (sparse_mode_ <= kWholeMask) {
     const Tensor own = mask_.dim() == 4 ? group.batch.of(mask_, 0) : mask_;
-    hidden = own.narrow(-2, 0, queries).narrow(-1, 0, keys).to(at::kBool);
+    hidden = own.narrow(-2, group.rows.start, group.rows.length).narrow(-1, 0, keys).to(at::kBool);
   }
   if (sparse_mode_ != kWholeMask) {
     const bool causal =
         sparse_mode_ == kCausalFromTopLeft || sparse_mode_ == kCausalFromBottomRight;
-    const int64_t shift = sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0;
+    const int64_t shift =
+        group.rows.start + (sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0);
     const auto reach = [&](const char* name) {
       return std::clamp(arguments_[name].toInt(), -queries - keys, queries + keys);
     };
-    const Tensor seen = mask_.new_ones({queries, keys}, at::kBool)
+    const Tensor seen = mask_.new_ones({group.rows.length, keys}, at::kBool)
                             .tril_(shift + (causal ? 0 : reach("next_tockens")))
                             .triu_(causal ? -queries : shift - reach("pre_tockens"));
     hidden = sparse_mode_ == kMaskAndWindow ? hidden.logical_or(seen.logical_not_())

@@ -19,11 +19,19 @@ class AttentionProblem {
     }
   };
 
-  // Sequences of one length. Short ones go together, to spread the fixed cost of each op.
+  // The work of one step. Short sequences go together, to spread the fixed cost of each op, and a
+  // long one goes a block of rows at a time, to keep its scores small.
   struct Group {
     Span batch;
     Span queries;
     Span keys;
+    Span rows;  // Counted from the first query.
+
+    [[nodiscard]] Span query_rows() const { return {queries.start + rows.start, rows.length}; }
+    // Of a tensor that broadcasts to the scores.
+    [[nodiscard]] Tensor bias_of(const Tensor& tensor) const {
+      return rows.of(batch.of(tensor, 0), 2);
+    }
   };
 
   explicit AttentionProblem(const Arguments& arguments);
@@ -52,6 +60,7 @@ class AttentionProblem {
  private:
   void check_shapes();
   void list_groups();
+  void add_groups(int64_t batches, Span queries, Span keys);
   void check_mask() const;
 
   const Arguments& arguments_;

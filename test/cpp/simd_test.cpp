@@ -7,8 +7,10 @@
 #include <c10/util/Half.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -191,6 +193,37 @@ using Floats =
     testing::Types<Element<c10::Half, Type::kFloat16>, Element<c10::BFloat16, Type::kBFloat16>,
                    Element<float, Type::kFloat32>, Element<double, Type::kFloat64>>;
 TYPED_TEST_SUITE(FloatLoops, Floats);
+
+template <class Weight>
+void check_dot_products(const Kernels& loops, Type type) {
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kColumns = 2 * kDotColumnUnit;
+  constexpr int64_t kLength = 3 * kDotLengthUnit;
+  std::vector<float> activations(kRows * kLength);
+  std::vector<Weight> weights(kColumns * kLength);
+  std::ranges::generate(activations, [n = 0]() mutable { return ++n % 13 - 6; });
+  std::ranges::generate(weights, [n = 0]() mutable { return static_cast<float>(++n % 11) / 4; });
+  std::vector<float> out(kRows * kColumns);
+  loops.dot_products({type, activations.data(), weights.data(), kLength, out.data(), kColumns,
+                      kRows, kColumns, kLength});
+  for (int64_t i = 0; i < kRows * kColumns; ++i) {
+    const float* row = &activations[i / kColumns * kLength];
+    ASSERT_EQ(out[i],
+              std::inner_product(row, row + kLength, &weights[i % kColumns * kLength], 0.0F));
+  }
+}
+
+TEST(DotProducts, AreExactOnSmallNumbers) {
+  if (host_targets()[1]->dot_products == nullptr) {
+    GTEST_SKIP() << "Only AVX2 and AVX-512 have this loop";
+  }
+  for (const Kernels* loops : host_targets()) {
+    if (loops->dot_products != nullptr) {
+      check_dot_products<c10::Half>(*loops, Type::kFloat16);
+      check_dot_products<c10::BFloat16>(*loops, Type::kBFloat16);
+    }
+  }
+}
 
 TYPED_TEST(FloatLoops, ClassifyScanAndSaturate) {
   for (const Kernels* loops : host_targets()) {

@@ -76,14 +76,23 @@ def test_sparse_modes(mode, dropped, triangle):
     check_against(formula, lambda *x: attend(*x, HEADS, "BNSD", **options), *qkv())
 
 
-def test_batches_that_take_several_steps():
-    """Each step takes two of these five batch entries."""
-    dropped = (torch.rand(5, 1, 170, 170) < 0.3) & (torch.arange(170) > 0)
+@pytest.mark.parametrize(("batch", "length"), [(5, 170), (2, 600)])
+@pytest.mark.parametrize("mode", [1, 4])
+def test_work_that_takes_several_steps(batch, length, mode, triangle):
+    """A step takes two of the five short sequences, or 256 rows of a long one."""
+    ahead = torch.arange(length + 3) - 3 - torch.arange(length)[:, None]
+    if mode == 1:
+        dropped = (torch.rand(batch, 1, length, length + 3) < 0.3) & (ahead != 0)
+    else:
+        dropped = (ahead < -40) | (ahead > 9)
+    mask = dropped.npu() if mode == 1 else triangle
+    options = {"atten_mask": mask, "sparse_mode": mode, "pre_tockens": 40, "next_tockens": 9}
     check_against(
         lambda *x: formula(*x, dropped),
-        lambda q, k, v, pse: attend(q, k, v, HEADS, "BNSD", pse=pse, atten_mask=dropped.npu()),
-        *torch.randn(3, 5, HEADS, 170, 8) / 2,
-        torch.randn(5, 1, 170, 170),
+        lambda q, k, v, pse: attend(q, k, v, HEADS, "BNSD", pse=pse, **options),
+        torch.randn(batch, HEADS, length, 8) / 2,
+        *torch.randn(2, batch, 2, length + 3, 8) / 2,
+        torch.randn(batch, 1, length, length + 3),
     )
 
 

@@ -127,6 +127,19 @@ def test_half_products_round_once(product):
     assert_same(product(a.npu(), b.npu()), product(a.double(), b.double()).half())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 2, 7, 8, 23])
+@pytest.mark.parametrize("shape", [(132, 496), (1000, 1040), (131, 496), (132, 490)])
+def test_decoding_products_round_once(dtype, rows, shape):
+    x, weight, bias = (torch.randint(-3, 8, s) for s in ((rows, shape[1]), shape, shape[:1]))
+    padded = nn.functional.pad(weight, (3, 2)).to(dtype).npu()[:, 3:-2]
+    for extra in ([], [bias]):
+        actual = nn.functional.linear(
+            x.to(dtype).npu(), padded, *(b.to(dtype).npu() for b in extra)
+        )
+        assert_same(actual, (x @ weight.T + sum(extra)).to(dtype))
+
+
 def test_half_attention_rounds_once():
     host = torch.randn(3, 2, 2, 40, 16).half()
     results = []
