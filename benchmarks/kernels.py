@@ -147,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--suites", nargs="+", default=["standard", "varied", "backward"])
-    parser.add_argument("--varied", type=int, default=600, help="how many varied cases to draw")
+    parser.add_argument("--varied", type=int, default=3000, help="how many varied cases to draw")
     parser.add_argument("--match", default="", help="only cases whose description has this regex")
     parser.add_argument("--cpu-only", action="store_true", help="no NumPy or ONNX Runtime")
     parser.add_argument("--worst", type=int, default=5, help="how many cases to list")

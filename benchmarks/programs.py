@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import workloads
-from timing import Work, describe_host, race
+from timing import Work, describe_host, memory_kib, race
 
 import torch_npu_sim
 
@@ -71,7 +71,7 @@ def peak_memory(name: str, device: str) -> int:
     for _ in range(8):
         work()
     # getrusage would report the parent's peak, which survives exec.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return memory_kib("VmHWM")
 
 
 def steps() -> None:

@@ -1,18 +1,16 @@
 """Long and large runs: memory must stay flat, and cost must grow no faster than the job."""
 
 import random
-import re
-from pathlib import Path
 
 import torch
 import workloads
-from timing import race
+from timing import memory_kib, race
 
 import torch_npu_sim
 
 
 def resident_mib() -> int:
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+    return memory_kib("VmRSS") // 1024
 
 
 def mixed_operations() -> None:

@@ -1,4 +1,4 @@
-"""Times rivals side by side."""
+"""Times rivals side by side, and describes the process and the host."""
 
 import math
 import platform
@@ -36,6 +36,11 @@ def race(rivals: Mapping[str, Work], rounds: int = 5, seconds: float = 0.002) ->
 def geometric_mean(values: Iterable[float]) -> float:
     logs = [math.log(value) for value in values]
     return math.exp(sum(logs) / len(logs)) if logs else math.nan
+
+
+def memory_kib(field: str) -> int:
+    """A figure of this process from the kernel, such as VmRSS."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def describe_host() -> str:

@@ -76,8 +76,9 @@ struct UnboxedEntry<Result(Self, Rest...)> final : Entry {
   Result operator()(Self self, Rest... rest) {
     const BorrowedArguments<1 + sizeof...(Rest)> arguments{{borrow(self), borrow(rest)...}};
     if constexpr (std::is_reference_v<Result>) {
-      const Call in_place(plan(), arguments.values);
-      return self;
+      const Call writing(plan(), arguments.values);
+      // The written argument is the first, or for out= the last.
+      return std::get<std::is_same_v<Self, Result> ? 0 : sizeof...(Rest)>(std::tie(self, rest...));
     } else if constexpr (std::is_same_v<Result, Tensor>) {
       return Call(plan(), arguments.values).take_result(0).toTensor();
     } else {
@@ -93,12 +94,13 @@ c10::KernelFunction make_unboxed(const c10::OperatorHandle& op, HostKernel kerne
       std::make_unique<UnboxedEntry<Signature>>(op, kernel));
 }
 
-// Tensor, Scalar, Int, Bool or List of ints; lower case if optional, and '!' if written or viewed.
+// Tensor, Scalar, Int, Bool or List of ints; lower case if optional, and '!' for a written tensor.
 char letter_of(const c10::Argument& argument) {
   const auto optional = argument.real_type()->cast<c10::OptionalType>();
   const c10::TypePtr type = optional ? optional->getElementType() : argument.real_type();
   if (argument.alias_info() != nullptr) {
-    return type->kind() == c10::TypeKind::TensorType && !optional ? '!' : '?';
+    const bool tensor = type->kind() == c10::TypeKind::TensorType && !optional;
+    return tensor && argument.alias_info()->isWrite() ? '!' : '?';
   }
   switch (type->kind()) {
     case c10::TypeKind::TensorType:
@@ -146,6 +148,12 @@ c10::KernelFunction make_entry(const c10::OperatorHandle& op, HostKernel kernel)
       {"TiB:T", make_unboxed<Tensor(T, std::optional<int64_t>, bool)>},
       {"TIB:TT", make_unboxed<Pair(T, int64_t, bool)>},
       {"TiB:TT", make_unboxed<Pair(T, std::optional<int64_t>, bool)>},
+      {"T!:!", make_unboxed<Tensor&(T, Tensor&)>},
+      {"TT!:!", make_unboxed<Tensor&(T, T, Tensor&)>},
+      {"TS!:!", make_unboxed<Tensor&(T, S, Tensor&)>},
+      {"Tss!:!", make_unboxed<Tensor&(T, OptionalS, OptionalS, Tensor&)>},
+      {"Ttt!:!", make_unboxed<Tensor&(T, OptionalT, OptionalT, Tensor&)>},
+      {"!tt:!", make_unboxed<Tensor&(Tensor&, OptionalT, OptionalT)>},
       {"!:!", make_unboxed<Tensor&(Tensor&)>},
       {"!T:!", make_unboxed<Tensor&(Tensor&, T)>},
       {"!S:!", make_unboxed<Tensor&(Tensor&, S)>},

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/dispatch.h"
+#include "kernels/output_layout.h"
 #include "kernels/threads.h"
 #include "kernels/tiling.h"
 

@@ -1,7 +1,5 @@
 #include "kernels/loop_nest.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 
 #include <algorithm>
@@ -29,30 +27,6 @@ void sort_and_coalesce(c10::SmallVector<Dim, 4>& dims) {
     }
   }
   dims.resize(std::max<size_t>(count, 1), Dim{.size = 1, .strides = {1, 1}});
-}
-
-// Whether the strides put all dims in one strict order, which no other operand can then change.
-bool decides_layout(const at::TensorBase& tensor) {
-  const at::IntArrayRef strides = tensor.strides();
-  for (size_t dim = 0; dim < strides.size(); ++dim) {
-    if (tensor.sizes()[dim] == 0 || strides[dim] == 0 ||
-        std::ranges::count(strides, strides[dim]) > 1) {
-      return false;
-    }
-  }
-  return true;
-}
-
-// Dense strides in the order that the tensor decides.
-at::DimVector closed_up_strides(const at::TensorBase& tensor) {
-  const at::IntArrayRef strides = tensor.strides();
-  at::DimVector dense(strides.size(), 1);
-  for (size_t dim = 0; dim < strides.size(); ++dim) {
-    for (size_t other = 0; other < strides.size(); ++other) {
-      dense[dim] *= strides[other] < strides[dim] ? tensor.sizes()[other] : 1;
-    }
-  }
-  return dense;
 }
 
 }  // namespace
@@ -120,49 +94,5 @@ LoopNest LoopNest::over(const at::TensorBase& tensor, bool in_place) {
 }
 
 void LoopNest::add_constant(const void* value) { data[++inputs] = readable(value); }
-
-bool all_fit_first(Inputs inputs) {
-  return std::ranges::all_of(inputs, [&](const at::TensorBase* input) {
-    return input->dtype() == inputs[0]->dtype() &&
-           !input->unsafeGetTensorImpl()->is_wrapped_number() &&
-           (input == inputs[0] || at::is_expandable_to(input->sizes(), inputs[0]->sizes()));
-  });
-}
-
-at::TensorBase empty_like(const at::TensorBase& tensor, c10::ScalarType dtype) {
-  if (tensor.is_non_overlapping_and_dense()) {
-    return at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), dtype);
-  }
-  if (decides_layout(tensor)) {
-    return at::detail::empty_strided_cpu(tensor.sizes(), closed_up_strides(tensor), dtype);
-  }
-  return at::detail::empty_strided_cpu(
-      tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
-}
-
-std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtype) {
-  const at::TensorBase& first = *inputs[0];
-  const auto all_alike = [&](auto holds) {
-    return std::ranges::all_of(inputs, [&](const at::TensorBase* input) {
-      return (input == &first || input->sizes() == first.sizes()) && holds(*input);
-    });
-  };
-  if (all_alike([](const at::TensorBase& input) { return input.is_contiguous(); })) {
-    return at::detail::empty_cpu(first.sizes(), dtype);
-  }
-  constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-  if (all_alike([](const at::TensorBase& input) { return input.is_contiguous(kChannelsLast); })) {
-    return at::detail::empty_cpu(first.sizes(), dtype, /*pin_memory=*/false, kChannelsLast);
-  }
-  if (all_alike([&](const at::TensorBase& input) {
-        return input.is_non_overlapping_and_dense() && input.strides() == first.strides();
-      })) {
-    return at::detail::empty_strided_cpu(first.sizes(), first.strides(), dtype);
-  }
-  if (decides_layout(first)) {
-    return at::detail::empty_strided_cpu(first.sizes(), closed_up_strides(first), dtype);
-  }
-  return std::nullopt;
-}
 
 }  // namespace npu_sim::kernels

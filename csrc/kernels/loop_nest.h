@@ -5,7 +5,6 @@
 #include <c10/util/SmallVector.h>
 
 #include <array>
-#include <optional>
 
 namespace at {
 struct TensorIteratorBase;
@@ -41,15 +40,5 @@ struct LoopNest {
   // Appends an input with one value for every element.
   void add_constant(const void* value);
 };
-
-// Whether every input has the dtype of the first, and broadcasts to its shape.
-bool all_fit_first(Inputs inputs);
-
-// A dense host tensor with the shape and the order of dims of `tensor`.
-at::TensorBase empty_like(const at::TensorBase& tensor, c10::ScalarType dtype);
-
-// The output that TensorIterator would make for such inputs, where that is obvious. Building the
-// iterator is half the time of a tiny op.
-std::optional<at::TensorBase> obvious_output(Inputs inputs, c10::ScalarType dtype);
 
 }  // namespace npu_sim::kernels

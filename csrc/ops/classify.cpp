@@ -8,6 +8,7 @@
 #include "bridge/registration.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
+#include "kernels/output_layout.h"
 #include "kernels/threads.h"
 #include "ops/structured.h"
 
@@ -18,6 +19,9 @@ using at::Tensor;
 using simd::FloatClass;
 
 Tensor classify_complex(const Tensor& self, FloatClass wanted) {
+  if (wanted == FloatClass::kNan && self.numel() < 1024) {
+    return self.ne(self);  // Quicker than making the views.
+  }
   Tensor answers = kernels::classify(at::real(self), wanted);
   const Tensor imaginary = kernels::classify(at::imag(self), wanted);
   return wanted == FloatClass::kFinite ? answers.bitwise_and_(imaginary)
@@ -64,7 +68,10 @@ void classify_infinity(const c10::OperatorHandle& op, c10::Stack& stack) {
     stack[0] = has_loops ? kernels::classify(self, kWanted) : classify_integers(self, kWanted);
     return;
   }
-  {
+  if (const Tensor& out = outputs.tensors[0];
+      has_loops && out.scalar_type() == at::kBool && kernels::is_obviously_writable(out, {&self})) {
+    kernels::classify(kernels::LoopNest::of(out, {&self}), self.scalar_type(), kWanted);
+  } else {
     Structured<Meta> iterator(outputs);
     iterator.meta(self);
     if (has_loops) {

@@ -14,6 +14,7 @@
 #include "bridge/registration.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
+#include "kernels/output_layout.h"
 #include "ops/structured.h"
 #include "policy/result_rule.h"
 
@@ -31,22 +32,23 @@ void run_selection(const LoopNest& nest, at::ScalarType dtype, Selection selecti
 
 // Whether the call needs none of TensorIterator's work. If so, its output is ready.
 bool prepare_plainly(Outputs& outputs, kernels::Inputs inputs) {
-  const at::TensorBase& self = *inputs[0];
-  if (!kernels::has_loops(self.scalar_type()) || !kernels::all_fit_first(inputs)) {
+  const at::ScalarType dtype = inputs[0]->scalar_type();
+  const auto needs_no_cast = [&](const at::TensorBase* tensor) {
+    return tensor->scalar_type() == dtype && !tensor->unsafeGetTensorImpl()->is_wrapped_number();
+  };
+  if (!kernels::has_loops(dtype) || !std::ranges::all_of(inputs, needs_no_cast)) {
     return false;
   }
-  if (!outputs.given) {
-    outputs.tensors[0] =
-        kernels::obvious_output(inputs, self.scalar_type()).value_or(at::TensorBase());
+  Tensor& output = outputs.tensors[0];
+  if (outputs.given) {
+    return needs_no_cast(&output) && kernels::is_obviously_writable(output, inputs);
   }
-  const auto overlaps = [&](const at::TensorBase* input) { return input->is_alias_of(self); };
-  return outputs.in_place ? self.is_non_overlapping_and_dense() &&
-                                std::ranges::none_of(inputs.slice(1), overlaps)
-                          : !outputs.given && outputs.tensors[0].defined();
+  output = kernels::obvious_output(inputs, dtype).value_or(at::TensorBase());
+  return output.defined();
 }
 
-// Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype)` run
-// it. That returns false for a case that the CPU kernel should report on.
+// Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype)` run it. That returns
+// false for a case that the CPU kernel should report on.
 template <class Meta, class CallMeta, class Compute>
 void run_elementwise(const c10::OperatorHandle& op, c10::Stack& stack, kernels::Inputs inputs,
                      bool may_be_plain, const CallMeta& meta, const Compute& compute) {

@@ -79,7 +79,7 @@ TYPED_TEST(Loops, ClampAtEveryLengthAndStep) {
   for (const Kernels* loops : host_targets()) {
     for (int64_t count = 1; count < 600; ++count) {
       const int64_t low_step = count % steps;
-      const int64_t high_step = count % 5 == 0 ? 1 : low_step;
+      const int64_t high_step = count % 5 < 2 ? count % 5 : low_step;
       const auto x = this->draw(count);
       const auto low = this->draw((count - 1) * low_step + 1);
       const auto high = this->draw((count - 1) * high_step + 1);

@@ -119,6 +119,8 @@ def draw_call(rng, name):
     if name.endswith("number"):
         return [x, *(draw_number(rng) for _ in range(count))], {}
     partners = [draw_partner(rng, x) for _ in range(count)]
+    if rng.random() < 0.3:
+        x, partners[-1] = partners[-1], draw_partner(rng, x) if rng.random() < 0.3 else x
     if count == 2 and rng.random() < 0.4:
         partners[rng.randrange(2)] = None
     return [x, *partners], {}

@@ -90,9 +90,8 @@ def _not_simulated(owner: str, name: str) -> AttributeError:
 
 
 def __getattr__(name: str) -> object:
-    if (
-        name == "_initialized"
-    ):  # Activation checkpointing saves the generators only if this is true.
+    # Activation checkpointing saves the generators only if this is true.
+    if name == "_initialized":
         return is_initialized()
     if name == "default_generators":
         return tuple(random._generator(card) for card in range(device_count()))

@@ -6,7 +6,7 @@ namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
 // What is known at compile time about the operands' steps.
-enum class Steps : uint8_t { kAllOne, kOneThenZeros, kUnknown };
+enum class Steps : uint8_t { kAllOne, kAllZero, kOneThenZeros, kZerosAndOnes, kUnknown };
 
 // Reads nothing past the last element that it returns.
 template <class V>
@@ -74,8 +74,14 @@ class RowCursor {
   }
 
   [[nodiscard]] NPU_SIM_INLINE V operand(int k, int64_t at) const {
-    const int64_t step = kSteps == Steps::kUnknown ? block_.inputs[k].step
-                                                   : (kSteps == Steps::kAllOne || k == 0 ? 1 : 0);
+    if constexpr (kSteps == Steps::kZerosAndOnes) {
+      // Choosing the address, and not the value, leaves no branch in the loop.
+      const int64_t step = block_.inputs[k].step;
+      const Lane* start = step == 0 ? reinterpret_cast<const Lane*>(&firsts_[k]) : input(k);
+      return load_once<V>(start + (at & -step));
+    }
+    const bool known_one = kSteps == Steps::kAllOne || (kSteps == Steps::kOneThenZeros && k == 0);
+    const int64_t step = kSteps == Steps::kUnknown ? block_.inputs[k].step : (known_one ? 1 : 0);
     if constexpr (longest_select_step(sizeof(Lane)) == 2) {
       if (step == 2) {
         return load_every_other<V>(input(k) + 2 * at);
@@ -149,11 +155,14 @@ template <class O, class Choose>
 NPU_SIM_INLINE void select_with(O order, const Block& block, bool saturate, Choose choose) {
   using Full = Vector<typename O::Lane, kFullLanes<typename O::Lane>>;
   const auto& [first, second, third] = block.inputs;
-  if (block.columns < kLanesOf<Full> || first.step != 1 || second.step > 1 ||
-      second.step != third.step) {
+  if (block.columns < kLanesOf<Full> || (first.step | second.step | third.step) > 1) {
     with_fitting_vector<typename O::Lane>(block.columns, [&]<class V>() {
       select_rows<V, Steps::kUnknown>(order, block, saturate, choose);
     });
+  } else if ((first.step | second.step | third.step) == 0) {
+    select_rows<Full, Steps::kAllZero>(order, block, saturate, choose);
+  } else if (first.step == 0 || second.step != third.step) {
+    select_rows<Full, Steps::kZerosAndOnes>(order, block, saturate, choose);
   } else if (second.step == 0) {
     select_rows<Full, Steps::kOneThenZeros>(order, block, saturate, choose);
   } else {
