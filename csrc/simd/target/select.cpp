@@ -16,8 +16,9 @@ NPU_SIM_INLINE V load_every_other(const LaneOf<V>* from) {
     return load<V>(from);
   } else {
     const V picks = lane_numbers<V>() * 2 + lane_numbers<V>() / (kLanes / 2);
-    __builtin_prefetch(from + 2048 / sizeof(*from));
-    __builtin_prefetch(from + 2048 / sizeof(*from) + kLanes);
+    constexpr int64_t kAhead = 2048 / sizeof(*from);
+    __builtin_prefetch(from + kAhead);
+    __builtin_prefetch(from + kAhead + kLanes);
     return pick_lanes(load<V>(from), load<V>(from + kLanes - 1), picks);
   }
 }
@@ -146,7 +147,9 @@ template <class V, Steps kSteps, class O, class Choose>
       store(row.out() + last, tail);
     });
   } else if constexpr (sizeof(V) == kVectorBytes || kLanesOf<V> == 1) {
-    const bool streams = kLanesOf<V> > 1 && block.streams;
+    // A slice of a storage can put elements at any address, and streaming needs aligned ones.
+    const bool streams = kLanesOf<V> > 1 && block.streams &&
+                         reinterpret_cast<uintptr_t>(block.out) % sizeof(LaneOf<V>) == 0;
     for_each_row([&]() __attribute__((always_inline)) { select_long_row<V>(row, last, streams); });
   }
 }
