@@ -108,7 +108,7 @@ int64_t join_short_rows(Lane* out, const Lane* in, Strides from, int64_t rows, i
   return with_fitting_vector<Lane>(covering, [&]<class V>() {
     constexpr int64_t kLanes = kLanesOf<V>;
     const int64_t closest = from.column == 0 ? columns : smaller(columns, from.row);
-    const int64_t safe_rows = larger<int64_t>(rows - 1 - kLanes / closest, 0);
+    const auto safe_rows = larger<int64_t>(rows - 1 - kLanes / closest, 0);
     for (int64_t row = 0; row < safe_rows; ++row, in += from.row, out += columns) {
 #pragma GCC unroll 1
       for (int64_t at = 0; at < columns; at += kLanes) {

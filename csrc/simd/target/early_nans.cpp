@@ -8,7 +8,7 @@ namespace npu_sim::simd::NPU_SIM_TARGET {
 bool reduce_by_early_nans(const Reduction& whole) {
   return with_float_order(whole.type, [job = whole]<class O>(O order) {
     using Lane = typename O::Lane;
-    const int64_t reach = smaller<int64_t>(job.reduced.size, 16);
+    const auto reach = smaller<int64_t>(job.reduced.size, 16);
     for (int64_t outer = 0; outer < job.outer.size; ++outer) {
       const Lane* line = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride;
       int64_t out = outer * job.outer.out_stride;
