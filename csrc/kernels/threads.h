@@ -19,10 +19,10 @@ inline int64_t threads_for(int64_t effort) {
 // Calls body(begin, end) on each thread's share of `count` units of work.
 template <class Body>
 void share(int64_t count, int64_t threads, const Body& body) {
-  if (threads == 1) {
-    body(0, count);
-  } else {
+  if (threads > 1) {
     at::parallel_for(0, count, at::divup(count, threads), body);
+  } else if (count != 0) {
+    body(0, count);
   }
 }
 
