@@ -137,7 +137,7 @@ void solve(Problem problem) {
   }
 }
 
-// Returns whether every line had a NaN near its start. A few are tried before threads are started.
+// Returns whether every line had a NaN near its start. One is tried before threads are started.
 bool solve_by_early_nans(const Problem& problem) {
   constexpr int64_t kEffortPerLine = 400;
   std::atomic<bool> solved = true;
@@ -146,10 +146,10 @@ bool solve_by_early_nans(const Problem& problem) {
       solved.store(false, std::memory_order_relaxed);
     }
   };
-  Problem sample = problem.part(0, 0, 2);
-  sample.kept.resize(1);
-  sample.run(loop);
-  if (solved) {
+  Problem first_line = problem;
+  first_line.kept.clear();
+  first_line.run(loop);
+  if (solved && !problem.kept.empty()) {
     const size_t axis = problem.kept.size() - 1;
     share(problem.kept[axis].size, threads_for(volume(problem.kept) * kEffortPerLine),
           [&](int64_t begin, int64_t end) { problem.part(axis, begin, end).run(loop); });

@@ -51,11 +51,11 @@ size_t first_stage_axis(const Problem& problem) {
 }
 
 bool repays_nan_probe(const Problem& problem) {
-  if (problem.kept.empty() || volume(problem.kept) * volume(problem.reduced) < 4096) {
-    return false;
-  }
-  const bool wide_columns = problem.kept[0].in_stride == 1 && problem.kept[0].size >= kShortAxis;
-  return volume(problem.reduced) >= (wide_columns ? 8 * kShortAxis : kShortAxis / 2);
+  const Axis inner = problem.kept.empty() ? kSingle : problem.kept[0];
+  const bool wide_columns = inner.in_stride == 1 && inner.size >= kShortAxis;
+  const int64_t length = volume(problem.reduced);
+  return length >= (wide_columns ? 8 * kShortAxis : kShortAxis / 2) &&
+         length * volume(problem.kept) >= 4096;
 }
 
 bool splits_short_columns(const Problem& problem) {

@@ -8,7 +8,7 @@
 namespace npu_sim::kernels {
 
 // Below this many bytes of traffic per thread, starting the pool costs more than it saves.
-inline constexpr int64_t kGrainBytes = 320 << 10;
+inline constexpr int64_t kGrainBytes = 288 << 10;
 
 // `effort` is the time that the work takes, as the bytes that a plain scan would read in it.
 inline int64_t threads_for(int64_t effort) {

@@ -262,7 +262,7 @@ void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
   if (elements == 0) {
     return;
   }
-  int64_t element_traffic = nest.output_bytes;
+  int64_t element_traffic = 2 * nest.output_bytes;  // A line is read before it is written.
   for (int slot = 1; slot <= nest.inputs; ++slot) {
     element_traffic +=
         std::clamp<int64_t>(nest.dims[0].strides[slot], slot == 1 ? 1 : 0, 2) * nest.input_bytes;

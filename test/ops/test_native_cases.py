@@ -57,6 +57,7 @@ def test_inputs_full_of_nan(dtype, spared):
         for reduce in (torch.min, torch.max, torch.aminmax):
             assert_same(tuple(reduce(view.npu(), dim=2)), tuple(reduce(view, dim=2)))
         assert_same(view.npu().amax((0, 2)), view.amax((0, 2)))
+        assert_same(view.npu().argmin(), view.argmin())
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32], ids=str)
