@@ -27,7 +27,9 @@ int64_t least_columns(const Problem& problem) {
 
 std::optional<size_t> column_axis(const Problem& problem) {
   const Axis reduced = problem.reduced[0];
-  const bool rows_fill = fills_vectors(reduced, least_row(problem));
+  const bool short_search =
+      problem.indexed() && reduced.in_stride != 1 && reduced.size < kShortAxis;
+  const bool rows_fill = !short_search && fills_vectors(reduced, least_row(problem));
   size_t longest = 0;
   for (size_t i = 0; i < problem.kept.size(); ++i) {
     const Axis& axis = problem.kept[i];
