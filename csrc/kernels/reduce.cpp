@@ -105,8 +105,7 @@ void solve_on_threads(const Problem& problem, bool columns) {
   }
 }
 
-void solve(Problem problem) {
-  problem.simplify();
+void solve_simplified(Problem& problem) {
   if (problem.reduced.size() > 1) {
     Axes far = problem.reduced;
     const size_t position = first_stage_axis(problem);
@@ -135,6 +134,11 @@ void solve(Problem problem) {
   } else {
     solve_on_threads(problem, columns);
   }
+}
+
+void solve(Problem problem) {
+  problem.simplify();
+  solve_simplified(problem);
 }
 
 // Returns whether every line had a NaN near its start. One is tried before threads are started.
@@ -189,7 +193,7 @@ void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme e
   problem.simplify();
   if (!c10::isFloatingType(input.scalar_type()) || !repays_nan_probe(problem) ||
       !solve_by_early_nans(problem)) {
-    solve(std::move(problem));
+    solve_simplified(problem);
   }
 }
 

@@ -9,7 +9,7 @@ namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
 constexpr int kLanes = kFullLanes<float>;
-constexpr int kWeightRows = 4;
+constexpr int kWeightRows = kDotColumnUnit;
 constexpr int kMostRows = kVectorBytes == 64 ? 4 : 2;  // All the sums must stay in registers.
 
 using Floats = Vector<float, kLanes>;
@@ -78,7 +78,7 @@ void multiply(const DotProducts job) {
 }  // namespace
 
 void dot_products(const DotProducts& job) {
-  static_assert(kDotLengthUnit % kLanes == 0 && kDotColumnUnit == kWeightRows);
+  static_assert(kDotLengthUnit % kLanes == 0);
   (job.type == Type::kFloat16 ? multiply<Type::kFloat16> : multiply<Type::kBFloat16>)(job);
 }
 

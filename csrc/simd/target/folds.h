@@ -14,22 +14,17 @@ struct RangeFold {
   V low;
 
   NPU_SIM_INLINE static RangeFold start(O order, V bits, V /*position*/ = V()) {
-    return {bits ^ flip(order), bits ^ flip(order)};
+    return {order.as_signed(bits), order.as_signed(bits)};
   }
   NPU_SIM_INLINE void merge(const RangeFold& other) {
     high = larger(high, other.high);
     low = smaller(low, other.low);
   }
   [[nodiscard]] NPU_SIM_INLINE V extreme(O order, Extreme which) const {
-    return (which == Extreme::kMax ? high : low) ^ flip(order);
+    return order.as_signed(which == Extreme::kMax ? high : low);
   }
   NPU_SIM_INLINE static RangeFold pick(const RangeFold& a, const RangeFold& b, V picks) {
     return {pick_lanes(a.high, b.high, picks), pick_lanes(a.low, b.low, picks)};
-  }
-
- private:
-  NPU_SIM_INLINE static LaneOf<V> flip(O order) {
-    return sizeof(LaneOf<V>) == 1 ? order.flip : 0;  // Only bytes may be unsigned.
   }
 };
 

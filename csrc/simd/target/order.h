@@ -23,6 +23,13 @@ struct Order {
     return {static_cast<Lane>(extreme == Extreme::kMax ? flip : flip ^ kReverse), infinity};
   }
 
+  // Turns integers of the upward order into signed ones, and back. Only bytes may be unsigned, so
+  // for the rest this compiles to nothing.
+  template <class V>
+  [[nodiscard]] NPU_SIM_INLINE V as_signed(V bits) const {
+    return bits ^ (sizeof(Lane) == 1 ? flip : Lane{0});
+  }
+
   template <class V>
   [[nodiscard]] NPU_SIM_INLINE auto is_nan(V bits) const {
     return (bits & kMagnitude) > infinity;

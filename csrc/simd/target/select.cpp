@@ -28,10 +28,9 @@ template <Extreme kExtreme, class O, class V>
 NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
   using Lane = typename O::Lane;
   if constexpr (!O::kFloat) {
-    const Lane flip = sizeof(Lane) == 1 ? order.flip : 0;  // Only bytes may be unsigned.
-    const V x = a ^ flip;
-    const V y = b ^ flip;
-    return (kExtreme == Extreme::kMax ? larger(x, y) : smaller(x, y)) ^ flip;
+    const V x = order.as_signed(a);
+    const V y = order.as_signed(b);
+    return order.as_signed(kExtreme == Extreme::kMax ? larger(x, y) : smaller(x, y));
   } else if constexpr (sizeof(Lane) == 2) {
     return order.template ordinal<kExtreme>(b) > order.template ordinal<kExtreme>(a) ? b : a;
   } else {
