@@ -13,7 +13,8 @@ namespace npu_sim::runtime {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kLargestWarmBlock = 8 * kHugePage;  // A larger one has left the cache.
+constexpr size_t kMostParkedBytes = 16 * kHugePage;  // Older blocks have left the cache.
+constexpr size_t kMostParkedBlocks = 16;
 constexpr size_t kLeastGrowth = 16 * kHugePage;
 
 // Bytes from `address` up to the next huge page.
@@ -40,42 +41,29 @@ char* map_huge_pages(size_t bytes) {
 
 void* PagePool::allocate(size_t bytes) {
   bytes = round_up(bytes, kPage);
-  if (parked_ != nullptr && parked_bytes_ == bytes) {
-    parked_bytes_ = 0;
-    return std::exchange(parked_, nullptr);
+  if (const auto same = std::ranges::find(parked_, bytes, &Block::bytes); same != parked_.end()) {
+    char* block = same->start;
+    parked_.erase(same);
+    parked_bytes_ -= bytes;
+    return block;
   }
-  unpark();
-  char* block = warm_place(bytes);
-  if (block == nullptr) {
-    const std::pair<size_t, char*> wanted{bytes, nullptr};
-    if (free_by_size_.lower_bound(wanted) == free_by_size_.end() && !grow(bytes)) {
-      return nullptr;
-    }
-    // Carving from the top leaves the rest next to the mapping that comes next.
-    const auto [size, start] = *free_by_size_.lower_bound(wanted);
-    block = start + size - bytes;
+  const auto best_fit = [&] { return free_by_size_.lower_bound({bytes, nullptr}); };
+  unpark(kMostParkedBytes);
+  if (best_fit() == free_by_size_.end()) {
+    unpark(0);
   }
+  if (best_fit() == free_by_size_.end() && !grow(bytes)) {
+    return nullptr;
+  }
+  // Carving from the top leaves the rest next to the mapping that comes next.
+  const auto [size, start] = *best_fit();
+  char* block = start + size - bytes;
   live_.emplace(block, bytes);
-  const auto [start, size] = *std::prev(free_by_start_.upper_bound(block));
   remove_free_range(start, size);
-  add_free_range(start, block - start);
-  add_free_range(block + bytes, start + size - (block + bytes));
+  add_free_range(start, size - bytes);
   live_bytes_ += bytes;
-  peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
+  peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_ - parked_bytes_);
   return block;
-}
-
-char* PagePool::warm_place(size_t bytes) {
-  const auto above = free_by_start_.lower_bound(warm_end_);
-  if (bytes > kLargestWarmBlock || above == free_by_start_.begin()) {
-    return nullptr;
-  }
-  const auto [start, size] = *std::prev(above);
-  if (start + size < warm_end_ || size < bytes) {
-    return nullptr;
-  }
-  warm_end_ -= std::min<size_t>(bytes, warm_end_ - start);
-  return warm_end_;
 }
 
 bool PagePool::free(void* data) {
@@ -83,27 +71,28 @@ bool PagePool::free(void* data) {
   if (block == live_.end()) {
     return false;
   }
-  unpark();
-  parked_ = data;
-  parked_bytes_ = block->second;
+  unpark(kMostParkedBytes);
+  parked_.insert(parked_.begin(), {static_cast<char*>(data), block->second});
+  parked_bytes_ += block->second;
   if (cached_bytes() > cache_limit_) {
     trim(cache_limit_);
   }
   return true;
 }
 
-void PagePool::unpark() {
-  if (parked_ != nullptr) {
-    live_.erase(parked_);
-    warm_end_ = static_cast<char*>(parked_) + parked_bytes_;
-    live_bytes_ -= parked_bytes_;
-    add_free_range(static_cast<char*>(std::exchange(parked_, nullptr)),
-                   std::exchange(parked_bytes_, 0));
+void PagePool::unpark(size_t keep) {
+  while (parked_bytes_ > keep || parked_.size() > kMostParkedBlocks) {
+    const auto [start, bytes] = parked_.back();
+    parked_.pop_back();
+    parked_bytes_ -= bytes;
+    live_.erase(start);
+    live_bytes_ -= bytes;
+    add_free_range(start, bytes);
   }
 }
 
 void PagePool::trim(size_t keep) {
-  unpark();
+  unpark(0);
   std::vector<std::pair<size_t, char*>> largest_first;
   for (auto range = free_by_size_.rbegin();
        range != free_by_size_.rend() && range->first >= kHugePage; ++range) {

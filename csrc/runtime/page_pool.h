@@ -1,12 +1,13 @@
 // Large blocks of host memory. Fresh pages cost more to fault in than most kernels take to run, so
-// freed ranges are kept and reused: the latest or else the best fit, split and merged, within a
-// bound.
+// freed ranges are kept and reused: a recent one of the same size or else the best fit, split and
+// merged, within a bound.
 #pragma once
 
 #include <cstddef>
 #include <map>
 #include <set>
 #include <unordered_map>
+#include <vector>
 
 namespace npu_sim::runtime {
 
@@ -29,9 +30,13 @@ class PagePool {
   [[nodiscard]] size_t cached_bytes() const { return cached_bytes_ + parked_bytes_; }
 
  private:
-  // A free place that was in use a moment ago, and so is still in the cache, or null.
-  char* warm_place(size_t bytes);
-  void unpark();
+  struct Block {
+    char* start;
+    size_t bytes;
+  };
+
+  // Frees the oldest parked blocks until at most `keep` bytes are parked.
+  void unpark(size_t keep);
   bool grow(size_t bytes);
   void add_free_range(char* start, size_t bytes);
   void remove_free_range(char* start, size_t bytes);
@@ -40,10 +45,11 @@ class PagePool {
   size_t live_bytes_ = 0;
   size_t peak_live_bytes_ = 0;
   size_t cached_bytes_ = 0;
-  // The block freed last stays on the books as live, since its size is often asked for next.
-  void* parked_ = nullptr;
+  // The latest blocks freed, newest first, stay whole and on the books as live. Threads split a
+  // block of the same size in the same way, so each finds its part in its own cache. Cutting
+  // another size from it would move lines between cores, which can be slower than memory.
+  std::vector<Block> parked_;
   size_t parked_bytes_ = 0;
-  char* warm_end_ = nullptr;
   std::unordered_map<void*, size_t> live_;
   std::map<char*, size_t> free_by_start_;
   std::set<std::pair<size_t, char*>> free_by_size_;

@@ -25,15 +25,18 @@ TEST(PagePool, MergesFreedNeighboursForReuse) {
   EXPECT_EQ(pool.cached_bytes(), 0U);
 }
 
-TEST(PagePool, PrefersMemoryThatIsStillInTheCache) {
+TEST(PagePool, GivesEachSizeOfALoopItsOwnPlace) {
   PagePool pool(64 * kMiB);
-  void* exact_fit = pool.allocate(kMiB);
-  pool.allocate(kMiB);
-  auto* latest = static_cast<char*>(pool.allocate(4 * kMiB));
-  EXPECT_TRUE(pool.free(exact_fit));
-  EXPECT_TRUE(pool.free(latest));
-  EXPECT_EQ(pool.allocate(kMiB), latest + 3 * kMiB);
-  EXPECT_EQ(pool.allocate(kMiB), latest + 2 * kMiB);
+  const auto temporary = [&](size_t bytes) {
+    auto* block = static_cast<char*>(pool.allocate(bytes));
+    EXPECT_TRUE(pool.free(block));
+    return block;
+  };
+  char* large = temporary(8 * kMiB);
+  char* small = temporary(4 * kMiB);
+  EXPECT_TRUE(small + 4 * kMiB <= large || large + 8 * kMiB <= small);
+  EXPECT_EQ(temporary(8 * kMiB), large);
+  EXPECT_EQ(temporary(4 * kMiB), small);
 }
 
 TEST(PagePool, BlocksNeverOverlapAndTheCacheIsBounded) {
