@@ -5,10 +5,10 @@
 #include <atomic>
 #include <cstring>
 
+#include "kernels/blocks.h"
 #include "kernels/dispatch.h"
 #include "kernels/output_layout.h"
 #include "kernels/threads.h"
-#include "kernels/tiling.h"
 
 namespace npu_sim::kernels {
 namespace {
@@ -41,12 +41,14 @@ void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selecti
   const simd::Type type = checked_simd_type(dtype);
   for_each_block(
       nest, [&](const simd::Block& block) { loops().select(type, selection, block, saturate); },
-      simd::longest_select_step(nest.input_bytes));
+      simd::longest_step(nest.input_bytes));
 }
 
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted) {
   const simd::Type type = checked_simd_type(dtype);
-  for_each_block(nest, [&](const simd::Block& block) { loops().classify(type, wanted, block); });
+  for_each_block(
+      nest, [&](const simd::Block& block) { loops().classify(type, wanted, block); },
+      simd::longest_step(nest.input_bytes));
 }
 
 at::Tensor new_answers(const at::Tensor& tensor) {

@@ -8,12 +8,11 @@
 namespace npu_sim::kernels {
 namespace {
 
-using Dim = LoopNest::Dim;
-
 char* readable(const void* data) { return static_cast<char*>(const_cast<void*>(data)); }
 
-// Puts the dims in the memory order of slot 0, and joins neighbours that step as one in every slot.
-void sort_and_coalesce(c10::SmallVector<Dim, 4>& dims) {
+}  // namespace
+
+void LoopNest::simplify() {
   std::ranges::sort(dims, {}, [](const Dim& dim) { return dim.strides[0]; });
   size_t count = 0;
   for (const Dim dim : dims) {
@@ -28,8 +27,6 @@ void sort_and_coalesce(c10::SmallVector<Dim, 4>& dims) {
   }
   dims.resize(std::max<size_t>(count, 1), Dim{.size = 1, .strides = {1, 1}});
 }
-
-}  // namespace
 
 LoopNest LoopNest::of(const at::TensorIteratorBase& iterator) {
   LoopNest nest{.inputs = iterator.ninputs(),
@@ -52,10 +49,11 @@ LoopNest LoopNest::of(const at::TensorBase& output, Inputs inputs) {
   LoopNest nest{.output_bytes = output.element_size(),
                 .input_bytes = inputs[0]->element_size(),
                 .data = {static_cast<char*>(output.mutable_data_ptr())}};
-  bool flat = output.is_contiguous();
+  bool flat = true;
   for (const at::TensorBase* input : inputs) {
     nest.data[++nest.inputs] = readable(input->const_data_ptr());
-    flat = flat && input->is_contiguous() && input->numel() == output.numel();
+    flat = flat && input->numel() == output.numel() &&
+           (output.is_contiguous() ? input->is_contiguous() : input->strides() == output.strides());
   }
   if (flat) {
     nest.dims.push_back({output.numel(), {1, 1, nest.inputs > 1 ? 1 : 0, nest.inputs > 2 ? 1 : 0}});
@@ -63,17 +61,19 @@ LoopNest LoopNest::of(const at::TensorBase& output, Inputs inputs) {
   }
   const at::IntArrayRef sizes = output.sizes();
   for (size_t from_end = 1; from_end <= sizes.size(); ++from_end) {
-    Dim dim{.size = sizes.end()[-from_end], .strides = {output.strides().end()[-from_end]}};
+    if (sizes.end()[-from_end] == 1) {
+      continue;
+    }
+    Dim& dim = nest.dims.emplace_back();
+    dim.size = sizes.end()[-from_end];
+    dim.strides[0] = output.strides().end()[-from_end];
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::IntArrayRef own = inputs[i]->sizes();
       const bool varies = from_end <= own.size() && own.end()[-from_end] != 1;
       dim.strides[i + 1] = varies ? inputs[i]->strides().end()[-from_end] : 0;
     }
-    if (dim.size != 1) {
-      nest.dims.push_back(dim);
-    }
   }
-  sort_and_coalesce(nest.dims);
+  nest.simplify();
   return nest;
 }
 
@@ -89,7 +89,7 @@ LoopNest LoopNest::over(const at::TensorBase& tensor, bool in_place) {
       nest.dims.push_back({.size = size, .strides = {stride, stride}});
     }
   }
-  sort_and_coalesce(nest.dims);
+  nest.simplify();
   return nest;
 }
 

@@ -37,6 +37,18 @@ struct LoopNest {
   // One tensor in memory order, as the input and, if `in_place`, as the output too.
   static LoopNest over(const at::TensorBase& tensor, bool in_place);
 
+  [[nodiscard]] int64_t elements() const {
+    int64_t count = 1;
+    for (const Dim& dim : dims) {
+      count *= dim.size;
+    }
+    return count;
+  }
+
+  // Puts the dims in the memory order of slot 0, and joins neighbours that step as one in every
+  // slot.
+  void simplify();
+
   // Appends an input with one value for every element.
   void add_constant(const void* value);
 };

@@ -70,9 +70,9 @@ struct Problem {
   Axes kept;
   Axes reduced;  // Fastest-counting first.
   bool saturates = false;
-  bool writes_scratch = false;
 
   [[nodiscard]] bool indexed() const { return fold == simd::Fold::kIndexed; }
+  [[nodiscard]] int64_t elements() const { return volume(kept) * volume(reduced); }
   [[nodiscard]] int64_t second_bytes() const {
     return indexed() ? 8 : (fold == simd::Fold::kBoth ? bytes : 0);
   }
@@ -105,7 +105,7 @@ struct Problem {
                            .reduced = reduced[0],
                            .inner = kept.empty() ? kSingle : kept[0],
                            .outer = kept.size() < 2 ? kSingle : kept[1],
-                           .saturates = saturates && !writes_scratch});
+                           .saturates = saturates});
     };
     if (kept.size() <= 2) {
       run_at(0, 0);

@@ -7,6 +7,7 @@
 
 #include <atomic>
 
+#include "kernels/blocks.h"
 #include "kernels/dispatch.h"
 #include "kernels/strategy.h"
 #include "kernels/threads.h"
@@ -18,16 +19,10 @@ using simd::Fold;
 
 void solve(Problem problem);
 
-// Reduces `near` into scratch and then `far` from there. One place along `far` is `index_step`
-// elements. A `tail` shorter than `near` is what is left of a split axis, and takes the last place.
-void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t index_step,
-                         int64_t tail = 0) {
-  Problem stage = problem;
-  stage.reduced = {near};
-  stage.writes_scratch = true;
-  stage.kept.append(far);
+// Makes a problem write to scratch that is in the order of its input, and returns the scratch.
+c10::DataPtr redirect_to_scratch(Problem& problem) {
   c10::SmallVector<Axis*, 6> in_memory_order;
-  for (Axis& axis : stage.kept) {
+  for (Axis& axis : problem.kept) {
     in_memory_order.push_back(&axis);
   }
   std::ranges::sort(in_memory_order, {}, [](const Axis* axis) { return axis->in_stride; });
@@ -35,10 +30,41 @@ void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int
   for (Axis* axis : in_memory_order) {
     axis->out_stride = std::exchange(count, count * axis->size);
   }
-  const c10::DataPtr scratch =
+  c10::DataPtr scratch =
       c10::GetCPUAllocator()->allocate(count * (problem.bytes + problem.second_bytes()));
-  stage.second = static_cast<char*>(scratch.get());
-  stage.first = stage.second + count * problem.second_bytes();
+  problem.second = static_cast<char*>(scratch.get());
+  problem.first = problem.second + count * problem.second_bytes();
+  return scratch;
+}
+
+void solve_then_transpose(const Problem& problem) {
+  Problem stage = problem;
+  const c10::DataPtr scratch = redirect_to_scratch(stage);
+  solve(stage);
+  const auto transpose = [&](char* to, char* from, int64_t bytes) {
+    LoopNest nest{.inputs = 1, .output_bytes = bytes, .input_bytes = bytes, .data = {to, from}};
+    for (size_t i = 0; i < problem.kept.size(); ++i) {
+      nest.dims.push_back(
+          {problem.kept[i].size, {problem.kept[i].out_stride, stage.kept[i].out_stride}});
+    }
+    nest.simplify();
+    copy(nest);
+  };
+  transpose(problem.first, stage.first, problem.bytes);
+  if (problem.second_bytes() != 0) {
+    transpose(problem.second, stage.second, problem.second_bytes());
+  }
+}
+
+// Reduces `near` into scratch and then `far` from there. One place along `far` is `index_step`
+// elements. A `tail` shorter than `near` is what is left of a split axis, and takes the last place.
+void solve_in_two_stages(const Problem& problem, Axis near, const Axes& far, int64_t index_step,
+                         int64_t tail = 0) {
+  Problem stage = problem;
+  stage.reduced = {near};
+  stage.saturates = false;
+  stage.kept.append(far);
+  const c10::DataPtr scratch = redirect_to_scratch(stage);
 
   Problem last = problem;
   last.input = stage.first;
@@ -90,7 +116,7 @@ void solve_in_chunks(const Problem& problem, int64_t chunk) {
 
 void solve_on_threads(const Problem& problem, bool columns) {
   const auto loop = columns ? loops().reduce_columns : loops().reduce_rows;
-  const int64_t threads = threads_for(effort(problem, columns));
+  const int64_t threads = threads_for(effort(problem, columns), problem.elements());
   if (threads == 1) {
     problem.run(loop);
   } else if (const auto axis = shared_axis(problem, columns, threads)) {
@@ -118,16 +144,16 @@ void solve_simplified(Problem& problem) {
     problem.reduced = {{.size = 1, .in_stride = 1, .out_stride = 0}};
   }
   const Axis reduced = problem.reduced[0];
-  if (splits_short_columns(problem)) {
-    solve_in_two_stages(problem, reduced, {kSingle}, reduced.size);
+  if (repays_transposing(problem)) {
+    solve_then_transpose(problem);
     return;
   }
   const bool columns = arrange_for_vectors(problem);
   int64_t longest = reduced.size;
   if (columns && problem.indexed()) {
     longest = simd::max_indexed_column(problem.bytes);
-  } else if (!columns && reduced.in_stride != 1) {
-    longest = simd::kMaxPackedRowBytes / problem.bytes;
+  } else if (!columns) {
+    longest = longest_row(problem);
   }
   if (reduced.size > longest) {
     solve_in_chunks(problem, longest);
@@ -155,7 +181,8 @@ bool solve_by_early_nans(const Problem& problem) {
   first_line.run(loop);
   if (solved && !problem.kept.empty()) {
     const size_t axis = problem.kept.size() - 1;
-    share(problem.kept[axis].size, threads_for(volume(problem.kept) * kEffortPerLine),
+    share(problem.kept[axis].size,
+          threads_for(volume(problem.kept) * kEffortPerLine, problem.elements()),
           [&](int64_t begin, int64_t end) { problem.part(axis, begin, end).run(loop); });
   }
   return solved;

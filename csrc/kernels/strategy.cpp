@@ -1,5 +1,7 @@
 #include "kernels/strategy.h"
 
+#include <bit>
+
 namespace npu_sim::kernels {
 namespace {
 
@@ -23,6 +25,12 @@ int64_t least_columns(const Problem& problem) {
   const bool few_long_columns = reduced.size >= 256 && problem.bytes > 1 && reduced.in_stride > 1 &&
                                 reduced.in_stride * problem.bytes < 32;
   return std::max<int64_t>((few_long_columns ? 32 : 16) / problem.bytes, 4);
+}
+
+// Such rows are packed together, so that each cache line is read once.
+bool rows_interleave(const Problem& problem) {
+  return !problem.kept.empty() && problem.kept[0].in_stride == 1 &&
+         problem.reduced[0].size >= kShortAxis * 8;
 }
 
 std::optional<size_t> column_axis(const Problem& problem) {
@@ -56,15 +64,27 @@ bool repays_nan_probe(const Problem& problem) {
   const Axis inner = problem.kept.empty() ? kSingle : problem.kept[0];
   const bool wide_columns = inner.in_stride == 1 && inner.size >= kShortAxis;
   const int64_t length = volume(problem.reduced);
-  return length >= (wide_columns ? 8 * kShortAxis : kShortAxis / 2) &&
+  // Vectors are at their best along wide columns, and with only one value to find.
+  const bool vectors_win = wide_columns || problem.fold == simd::Fold::kValue;
+  return length >= (vectors_win ? 8 * kShortAxis : kShortAxis / 2) &&
          length * volume(problem.kept) >= 4096;
 }
 
-bool splits_short_columns(const Problem& problem) {
+bool repays_transposing(const Problem& problem) {
   const Axes& kept = problem.kept;
-  return !problem.writes_scratch && kept.size() > 1 &&
-         problem.reduced[0].size >= (problem.indexed() ? 12 : 4) && kept[0].in_stride == 1 &&
-         kept[0].size < kShortAxis && kept[1].in_stride == kept[0].size;
+  // It pays where only the order of the output keeps a short axis from joining the next.
+  return kept.size() > 1 && kept[0].in_stride == 1 && kept[0].size < 2 * kShortAxis &&
+         kept[1].in_stride == kept[0].size && problem.elements() >= 1024;
+}
+
+int64_t longest_row(const Problem& problem) {
+  if (problem.reduced[0].in_stride <= simd::longest_step(problem.bytes)) {
+    return problem.reduced[0].size;
+  }
+  const int64_t rows = rows_interleave(problem)
+                           ? std::bit_ceil<uint64_t>(std::min<int64_t>(problem.kept[0].size, 16))
+                           : 1;
+  return simd::kMaxPackedRowBytes / problem.bytes / rows;
 }
 
 bool arrange_for_vectors(Problem& problem) {
@@ -74,7 +94,8 @@ bool arrange_for_vectors(Problem& problem) {
     return true;
   }
   // Rows go in batches along the inner axis.
-  if (kept.size() > 1 && kept[0].size < kShortAxis / 2 && kept[1].size >= kShortAxis / 2) {
+  if (kept.size() > 1 && !rows_interleave(problem) && kept[0].size < kShortAxis / 2 &&
+      kept[1].size >= kShortAxis / 2) {
     std::swap(kept[0], kept[1]);
   }
   return false;
@@ -96,17 +117,20 @@ std::optional<size_t> shared_axis(const Problem& problem, bool columns, int64_t 
   if (kept.empty()) {
     return std::nullopt;
   }
-  // The axis with the longest stride gives each thread its own stretch of memory.
+  // The axis with the longest stride gives each thread its own stretch of memory. But where there
+  // is little to do for each output, threads must not take turns within its cache lines.
+  const Axis reduced = problem.reduced[0];
   const auto merit = [&](const Axis& axis) {
     const bool shares_evenly = axis.size % threads == 0 || axis.size >= 8 * threads;
-    return std::pair(shares_evenly, shares_evenly ? axis.in_stride : axis.size);
+    const bool writes_apart =
+        axis.size * axis.out_stride * problem.bytes * reduced.size >= threads * kLongRunBytes;
+    return std::tuple(shares_evenly, writes_apart, shares_evenly ? axis.in_stride : axis.size);
   };
   const size_t best = std::ranges::max_element(kept, {}, merit) - kept.begin();
-  const Axis reduced = problem.reduced[0];
   const bool cuts_rows =
       columns && best == 0 && kept[0].in_stride < reduced.in_stride &&
       (kept[0].size * problem.bytes < threads * kLongRunBytes || reduced.size >= 256 * threads);
-  const bool poor = !merit(kept[best]).first || cuts_rows;
+  const bool poor = !std::get<0>(merit(kept[best])) || cuts_rows;
   return poor && reduced.size >= 64 * threads ? std::nullopt : std::optional(best);
 }
 

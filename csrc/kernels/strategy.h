@@ -15,13 +15,15 @@ bool repays_nan_probe(const Problem& problem);
 
 // The rest are for one reduced axis.
 
-// Whether only the order of the output keeps two short kept axes from being one long one. Scratch
-// in the input's order then pays for the copy out of it.
-bool splits_short_columns(const Problem& problem);
+// Whether to reduce into scratch that is in the input's order, and transpose that to the output.
+bool repays_transposing(const Problem& problem);
 
 // Puts the kept axis for the loop's inner one first. Returns whether vectors run along it, and not
 // along the reduced axis.
 bool arrange_for_vectors(Problem& problem);
+
+// The most elements of a row that an arranged problem should take at once.
+int64_t longest_row(const Problem& problem);
 
 // The time that an arranged problem takes, as the bytes that a plain scan would read in it.
 int64_t effort(const Problem& problem, bool columns);

@@ -96,6 +96,10 @@ void indices_only(const Tensor& self, const c10::Stack& arguments, Outputs& outp
   const auto dim = arguments[1].toOptional<int64_t>();
   Structured<Meta>(outputs).meta(self, dim, arguments[2].toBool());
   const Tensor& indices = outputs.tensors[0];
+  if (indices.numel() == self.numel()) {
+    indices.zero_();
+    return;
+  }
   reduce_into(self, dims_of(self, dim), Fold::kIndexed, kExtreme,
               at::detail::empty_cpu({indices.numel()}, self.scalar_type()), indices);
 }

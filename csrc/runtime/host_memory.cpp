@@ -42,16 +42,25 @@ c10::DataPtr owning(void* data, c10::DeleterFnPtr deleter) {
   return {data, data, deleter, c10::Device(c10::kCPU)};
 }
 
-constexpr size_t kSmallestBin = 64;
-constexpr size_t kBins = 7;
+// Bins grow from 64 bytes, by four even steps to each doubling.
+constexpr size_t bytes_of_bin(size_t bin) { return (4 + bin % 4) << (4 + bin / 4); }
+
+constexpr size_t bin_for(size_t bytes) {
+  const size_t below = std::max(bytes, bytes_of_bin(0)) - 1;
+  const size_t shift = std::bit_width(below) - 3;
+  return 4 * shift + (below >> shift) - 19;
+}
+
+constexpr size_t kBins = bin_for(kLeastPooledBytes) + 1;
+static_assert(bin_for(1) == 0 && bin_for(65) == 1 && bytes_of_bin(kBins - 1) == kLeastPooledBytes);
 
 template <size_t kBin>
 struct Bin {
-  static void* allocate() { return allocate_unpooled(kSmallestBin << kBin); }
+  using List = FreeList<Bin, bytes_of_bin(kBin) <= PagePool::kPage ? 16 : 4>;
+
+  static void* allocate() { return allocate_unpooled(bytes_of_bin(kBin)); }
   static void free(void* block) { c10::free_cpu(block); }
-  static c10::DataPtr take() {
-    return owning(FreeList<Bin, 16>::allocate(), FreeList<Bin, 16>::free);
-  }
+  static c10::DataPtr take() { return owning(List::allocate(), List::free); }
 };
 
 constexpr auto kTakeFromBin = []<size_t... kBin>(std::index_sequence<kBin...>) {
@@ -61,11 +70,11 @@ constexpr auto kTakeFromBin = []<size_t... kBin>(std::index_sequence<kBin...>) {
 }  // namespace
 
 c10::DataPtr allocate_host_memory(size_t bytes) {
-  if (kCachesMemory && bytes != 0 && bytes <= kSmallestBin << (kBins - 1)) {
-    return kTakeFromBin[std::bit_width((bytes - 1) / kSmallestBin)]();
-  }
-  if (!kCachesMemory || bytes < kLeastPooledBytes) {
+  if (!kCachesMemory || bytes == 0) {
     return owning(allocate_unpooled(bytes), c10::free_cpu);
+  }
+  if (bytes < kLeastPooledBytes) {
+    return kTakeFromBin[bin_for(bytes)]();
   }
   std::unique_lock lock(fork_safe_mutex<PagePool>());
   void* data = pool().allocate(bytes);

@@ -22,6 +22,10 @@ enum class Type : uint8_t {
 
 enum class Extreme : uint8_t { kMin, kMax };
 
+// select, classify and reduce_rows also take every other element of wide types where they lie.
+// Those are too slow to pack first.
+constexpr int64_t longest_step(int64_t element_bytes) { return element_bytes >= 4 ? 2 : 1; }
+
 // ---- Element-wise ----
 
 enum class Selection : uint8_t { kMinimum, kMaximum, kFmin, kFmax, kClamp };
@@ -30,11 +34,8 @@ enum class FloatClass : uint8_t { kNan, kInf, kFinite, kPosInf, kNegInf };
 struct Operand {
   const void* data;
   int64_t row_stride;
-  int64_t step;  // Along a row: 1, or 0 if one value stands for the whole row.
+  int64_t step;  // Along a row, up to longest_step. With 0, one value stands for the whole row.
 };
-
-// select also takes every other element of wide types, which are too slow to pack first.
-constexpr int64_t longest_select_step(int64_t element_bytes) { return element_bytes >= 4 ? 2 : 1; }
 
 struct Block {
   int64_t rows;
@@ -80,7 +81,7 @@ struct Reduction {
 // copy joins rows of up to this size end to end about as fast as it can read them.
 inline constexpr int64_t kShortRowBytes = 64;
 
-// reduce_rows packs strided rows into a buffer of this size.
+// reduce_rows packs rows with a longer step into a buffer of this size.
 inline constexpr int64_t kMaxPackedRowBytes = 8192;
 
 // reduce_columns counts rows in lanes as wide as the elements.

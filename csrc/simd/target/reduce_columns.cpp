@@ -79,7 +79,9 @@ class Strip {
       fold_pass(order, rows, row_stride, first_row, kRowsPerPass, width,
                 [&](int64_t slot, const F& fold) { folds_[slot] = fold; });
       // Nothing later can beat a NaN. Looking only at powers of two keeps the cost out of sight.
-      if (O::kFloat && (first_row & (first_row - 1)) == 0 && all_nan(order, width)) {
+      // Skipping just a few rows would only upset the prefetcher.
+      if (O::kFloat && job.reduced.size > 8 * kRowsPerPass && (first_row & (first_row - 1)) == 0 &&
+          all_nan(order, width)) {
         break;
       }
     }
@@ -91,9 +93,10 @@ class Strip {
   template <class Keep>
   NPU_SIM_INLINE void fold_pass(O order, const Lane* rows, int64_t row_stride, int64_t first_row,
                                 int64_t count, int64_t width, const Keep& keep) {
-    // A long row is a stream of its own. After a short one, the next pass is what comes soon.
-    const int64_t ahead =
-        width * sizeof(Lane) > 2048 ? 512 / sizeof(Lane) : kRowsPerPass * row_stride;
+    // A long row is a stream of its own. After a short one, later passes are what comes soon.
+    const int64_t ahead = width * sizeof(Lane) > 2048
+                              ? 512 / sizeof(Lane)
+                              : larger<int64_t>(kRowsPerPass * row_stride, 4096 / sizeof(Lane));
     for (int64_t slot = 0; slot * kLanes < width; ++slot) {
       const Lane* column = rows + smaller(slot * kLanes, width - kLanes);
       const auto fold_of = [&](int64_t row) __attribute__((always_inline)) {

@@ -1,6 +1,7 @@
 // Reduces with vectors that run along the reduced axis. Merging the lanes of a vector is slow, so
 // rows go in batches whose lanes are merged together.
 #include "simd/target/entry_points.h"
+#include "simd/target/every_other.h"
 #include "simd/target/folds.h"
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
@@ -49,8 +50,8 @@ NPU_SIM_INLINE F across_lanes(F* folds, int64_t count) {
 }
 
 // Folds at least a vector of elements, lane by lane.
-template <class V, class O>
-NPU_SIM_INLINE auto fold_stretch(O order, const LaneOf<V>* data, int64_t length) {
+template <class V, class O, class Row>
+NPU_SIM_INLINE auto fold_stretch(O order, Row data, int64_t length) {
   constexpr int64_t kLanes = kLanesOf<V>;
   const auto pair = [&](int64_t first, int64_t second) __attribute__((always_inline)) {
     auto both = RangeFold<O, V>::start(order, load_once<V>(data + first));
@@ -63,8 +64,8 @@ NPU_SIM_INLINE auto fold_stretch(O order, const LaneOf<V>* data, int64_t length)
   if (last > 5 * kLanes) {
     // Loads that straddle cache lines halve the speed of the second-level cache.
     for (next = to_next_vector<V>(data); next + 3 * kLanes < last; next += 4 * kLanes) {
-      for (size_t line = 0; line < 4 * sizeof(V); line += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(data + next) + kPrefetchBytes + line);
+      for (size_t line = 0; std::is_pointer_v<Row> && line < 4 * sizeof(V); line += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(&data[next]) + kPrefetchBytes + line);
       }
       auto four = pair(next, next + kLanes);
       four.merge(pair(next + 2 * kLanes, next + 3 * kLanes));
@@ -78,17 +79,11 @@ NPU_SIM_INLINE auto fold_stretch(O order, const LaneOf<V>* data, int64_t length)
   return fold;
 }
 
-// A row that is full of NaN is as good as its first vector.
-template <class V, class O>
-NPU_SIM_INLINE bool starts_with_nan(O order, const LaneOf<V>* row) {
-  return O::kFloat && any_lane(order.is_nan(load<V>(row)));
-}
-
-template <class V, class O>
-NPU_SIM_INLINE auto fold_long_row(O order, const LaneOf<V>* row, int64_t length) {
+template <class V, class O, class Row>
+NPU_SIM_INLINE auto fold_long_row(O order, Row row, int64_t length) {
   constexpr int64_t kSpan = kSpanWindows * 16 * kLanesOf<V>;
   auto fold = RangeFold<O, V>::start(order, load<V>(row));
-  bool decided = starts_with_nan<V>(order, row);
+  bool decided = false;
   for (int64_t next = 0; !decided; next += kSpan) {
     const int64_t start = smaller(next, length - kLanesOf<V>);
     fold.merge(fold_stretch<V>(order, row + start, smaller(kSpan, length - start)));
@@ -98,29 +93,31 @@ NPU_SIM_INLINE auto fold_long_row(O order, const LaneOf<V>* row, int64_t length)
   return fold;
 }
 
-// Contiguous rows, and where the results of the first one go.
-template <class Lane>
+// Rows that vectors load from, and where the results of the first one go.
+template <class Lane, class Row>
 struct Batch {
   const Lane* rows;
   int64_t stride;
   int64_t count;
   int64_t out;
+
+  [[nodiscard]] NPU_SIM_INLINE Row row(int64_t i) const { return Row{rows + i * stride}; }
 };
 
-template <class V, class O>
-NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>> batch) {
+template <class V, class O, class Row>
+NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>, Row> batch) {
   const int64_t length = job.reduced.size;
   RangeFold<O, V> folds[kLanesOf<V>];
   const auto fold_each = [&](auto fold_row) __attribute__((always_inline)) {
 #pragma GCC unroll 1
     for (int64_t i = 0; i < batch.count; ++i) {
-      folds[i] = fold_row(order, batch.rows + i * batch.stride, length);
+      folds[i] = fold_row(order, batch.row(i), length);
     }
   };
   if (length > 32 * kLanesOf<V>) {
-    fold_each(fold_long_row<V, O>);
+    fold_each(fold_long_row<V, O, Row>);
   } else {
-    fold_each(fold_stretch<V, O>);
+    fold_each(fold_stretch<V, O, Row>);
   }
   const auto fold = across_lanes<V>(folds, batch.count);
   const auto write = [&](void* output, Extreme which) __attribute__((always_inline)) {
@@ -141,7 +138,7 @@ NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>> 
 }
 
 // Finds indices in two steps: the winning window by value alone, then the position in it.
-template <class V, class O>
+template <class V, class O, class Row>
 class IndexSearch {
   using Lane = LaneOf<V>;
   static constexpr int64_t kLanes = kLanesOf<V>;
@@ -155,15 +152,15 @@ class IndexSearch {
   NPU_SIM_INLINE IndexSearch(O upward, const Reduction& job)
       : upward_(upward), order_(upward.toward(job.extreme)), job_(job) {}
 
-  NPU_SIM_INLINE void run(Batch<Lane> batch) const {
+  NPU_SIM_INLINE void run(Batch<Lane, Row> batch) const {
     const int64_t length = job_.reduced.size;
-    const auto row = [&](int64_t i) { return batch.rows + i * batch.stride; };
     LargestFold<V> folds[kLanes];
     Window windows[kLanes];
 #pragma GCC unroll 1
     for (int64_t i = 0; i < batch.count; ++i) {
       windows[i] = {0, length};
-      folds[i] = {length <= kWindow<V> ? ranks_in(row(i), windows[i]) : narrow(row(i), windows[i])};
+      folds[i] = {length <= kWindow<V> ? ranks_in(batch.row(i), windows[i])
+                                       : narrow(batch.row(i), windows[i])};
     }
     const V best = across_lanes<V>(folds, batch.count).largest;
     const V wanted = order_.from_rank(best);
@@ -172,9 +169,10 @@ class IndexSearch {
       const Lane rank = best[i];
       const Lane only_bits = wanted[i];
       if (O::kFloat && (rank == order_.zero_rank() || rank == order_.nan_rank())) {
-        folds[i] = {mark(row(i), windows[i], [&](V bits) { return order_.rank(bits) == rank; })};
+        folds[i] = {
+            mark(batch.row(i), windows[i], [&](V bits) { return order_.rank(bits) == rank; })};
       } else {
-        folds[i] = {mark(row(i), windows[i], [&](V bits) { return bits == only_bits; })};
+        folds[i] = {mark(batch.row(i), windows[i], [&](V bits) { return bits == only_bits; })};
       }
     }
     const V marks = across_lanes<V>(folds, batch.count).largest;
@@ -183,23 +181,19 @@ class IndexSearch {
       const int64_t index = windows[i].start + windows[i].length - marks[i];
       const int64_t out = batch.out + i * job_.inner.out_stride;
       static_cast<Lane*>(job_.first_output)[out] =
-          as_output(order_, job_, Vector<Lane, 1>{row(i)[index]})[0];
+          as_output(order_, job_, Vector<Lane, 1>{batch.row(i)[index]})[0];
       static_cast<int64_t*>(job_.second_output)[out] = index;
     }
   }
 
  private:
-  [[nodiscard]] NPU_SIM_INLINE V ranks_in(const Lane* row, Window window) const {
+  [[nodiscard]] NPU_SIM_INLINE V ranks_in(Row row, Window window) const {
     const auto fold = fold_stretch<V>(upward_, row + window.start, window.length);
     return order_.rank(fold.extreme(upward_, job_.extreme));
   }
 
   // Narrows a whole row to the first window that holds its extreme, and returns the rank of that.
-  NPU_SIM_INLINE V narrow(const Lane* row, Window& window) const {
-    if (starts_with_nan<V>(upward_, row)) {
-      window.length = kLanes;
-      return splat<V>(order_.nan_rank());
-    }
+  NPU_SIM_INLINE V narrow(Row row, Window& window) const {
     // Windows lie on whole vectors of memory, so the first and the last are cut short.
     const int64_t length = window.length;
     const auto window_at = [&](int64_t position) {
@@ -229,8 +223,8 @@ class IndexSearch {
 
   // For each lane, how far from the window's end its first tie is. Zero if it has none.
   template <class Ties>
-  NPU_SIM_INLINE static V mark(const Lane* row, Window window, const Ties& ties) {
-    const Lane* data = row + window.start;
+  NPU_SIM_INLINE static V mark(Row row, Window window, const Ties& ties) {
+    const Row data = row + window.start;
     V distances = static_cast<Lane>(kLanes) - lane_numbers<V>();
     V marks{};
 #pragma GCC unroll 1
@@ -245,31 +239,32 @@ class IndexSearch {
   const Reduction& job_;
 };
 
-template <bool kIndexed, class V, class O>
+template <bool kIndexed, class V, class Row, class O>
 [[gnu::noinline]] void reduce_each_row(O order, const Reduction job) {
   using Lane = typename O::Lane;
   alignas(kVectorBytes) Lane packed[kMaxPackedRowBytes / sizeof(Lane)];
   const int64_t length = job.reduced.size;
   const int64_t step = job.reduced.in_stride;
-  const int64_t room = (step != 1 ? kMaxPackedRowBytes : kSearchedBatchBytes) / sizeof(Lane);
+  const bool packs = std::is_pointer_v<Row> && step != 1;
+  const int64_t room = (packs ? kMaxPackedRowBytes : kSearchedBatchBytes / step) / sizeof(Lane);
   int64_t size = kLanesOf<V>;
-  while ((step != 1 || kIndexed) && size > 1 && size * length > room) {
+  while ((packs || kIndexed) && size > 1 && size * length > room) {
     size /= 2;
   }
   for_each_piece(job, size, [&](int64_t outer, int64_t inner) __attribute__((always_inline)) {
-    Batch<Lane> batch{.rows = static_cast<const Lane*>(job.input) + outer * job.outer.in_stride +
-                              inner * job.inner.in_stride,
-                      .stride = job.inner.in_stride,
-                      .count = smaller(size, job.inner.size - inner),
-                      .out = outer * job.outer.out_stride + inner * job.inner.out_stride};
-    if (step != 1) {
+    Batch<Lane, Row> batch{.rows = static_cast<const Lane*>(job.input) +
+                                   outer * job.outer.in_stride + inner * job.inner.in_stride,
+                           .stride = job.inner.in_stride,
+                           .count = smaller(size, job.inner.size - inner),
+                           .out = outer * job.outer.out_stride + inner * job.inner.out_stride};
+    if (packs) {
       copy(sizeof(Lane), packed, {length, 1}, batch.rows, {batch.stride, step}, batch.count,
            length);
       batch.rows = packed;
       batch.stride = length;
     }
     if constexpr (kIndexed) {
-      IndexSearch<V, O>(order, job).run(batch);
+      IndexSearch<V, O, Row>(order, job).run(batch);
     } else {
       find_values<V>(order, job, batch);
     }
@@ -279,8 +274,15 @@ template <bool kIndexed, class V, class O>
 }  // namespace
 
 void reduce_rows(const Reduction& job) {
-  with_lanes(job, job.reduced.size,
-             [&]<bool kIndexed, class V>(auto order) { reduce_each_row<kIndexed, V>(order, job); });
+  with_lanes(job, job.reduced.size, [&]<bool kIndexed, class V>(auto order) {
+    using Lane = LaneOf<V>;
+    if constexpr (longest_step(sizeof(Lane)) == 2 && sizeof(V) == kVectorBytes) {
+      if (job.reduced.in_stride == 2) {
+        return reduce_each_row<kIndexed, V, EveryOther<Lane>>(order, job);
+      }
+    }
+    return reduce_each_row<kIndexed, V, const Lane*>(order, job);
+  });
 }
 
 }  // namespace npu_sim::simd::NPU_SIM_TARGET

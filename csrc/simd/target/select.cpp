@@ -1,5 +1,6 @@
 // minimum, maximum, fmin, fmax and clamp: each result is one of the operands, bit for bit.
 #include "simd/target/entry_points.h"
+#include "simd/target/every_other.h"
 #include "simd/target/order.h"
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
@@ -8,20 +9,8 @@ namespace {
 // What is known at compile time about the operands' steps.
 enum class Steps : uint8_t { kAllOne, kAllZero, kOneThenZeros, kZerosAndOnes, kUnknown };
 
-// Reads nothing past the last element that it returns.
-template <class V>
-NPU_SIM_INLINE V load_every_other(const LaneOf<V>* from) {
-  constexpr int kLanes = kLanesOf<V>;
-  if constexpr (kLanes == 1) {
-    return load<V>(from);
-  } else {
-    const V picks = lane_numbers<V>() * 2 + lane_numbers<V>() / (kLanes / 2);
-    constexpr int64_t kAhead = 2048 / sizeof(*from);
-    __builtin_prefetch(from + kAhead);
-    __builtin_prefetch(from + kAhead + kLanes);
-    return pick_lanes(load<V>(from), load<V>(from + kLanes - 1), picks);
-  }
-}
+template <class Choose, class V>
+constexpr int kInputsOf = std::is_invocable_v<Choose, V, V> ? 2 : 3;
 
 // `order` is the upward one. NaN wins, and a tie keeps a.
 template <Extreme kExtreme, class O, class V>
@@ -45,56 +34,73 @@ NPU_SIM_INLINE V more_extreme(O order, V a, V b) {
 template <class V, Steps kSteps, class O, class Choose>
 class RowCursor {
   using Lane = typename O::Lane;
+  static constexpr int kInputs = kInputsOf<Choose, V>;
 
  public:
+  // Field by field: one wide load of the block would wait for the stores that have just built it.
   NPU_SIM_INLINE RowCursor(O order, const Block& block, bool saturate, Choose choose)
-      : order_(order), block_(block), saturate_(saturate), choose_(choose) {}
+      : order_(order),
+        saturate_(saturate),
+        choose_(choose),
+        out_(static_cast<Lane*>(block.out)),
+        out_row_stride_(block.out_row_stride) {
+    for (int k = 0; k < kInputs; ++k) {
+      inputs_[k] = static_cast<const Lane*>(block.inputs[k].data);
+      row_strides_[k] = block.inputs[k].row_stride;
+      steps_[k] = block.inputs[k].step;
+    }
+  }
 
   [[nodiscard]] NPU_SIM_INLINE V result(int64_t at) const {
-    const V chosen = choose_(operand(0, at), operand(1, at), operand(2, at));
+    V chosen;
+    if constexpr (kInputs == 2) {
+      chosen = choose_(operand(0, at), operand(1, at));
+    } else {
+      chosen = choose_(operand(0, at), operand(1, at), operand(2, at));
+    }
     return O::kFloat && saturate_ ? order_.saturated(chosen) : chosen;
   }
-  [[nodiscard]] NPU_SIM_INLINE Lane* out() const { return static_cast<Lane*>(block_.out); }
+  [[nodiscard]] NPU_SIM_INLINE Lane* out() const { return out_; }
 
   NPU_SIM_INLINE void start_row() {
-    for (int k = 0; k < 3; ++k) {
-      firsts_[k] = splat<V>(*input(k));
+    for (int k = 0; k < kInputs; ++k) {
+      firsts_[k] = splat<V>(*inputs_[k]);
     }
   }
   NPU_SIM_INLINE void end_row() {
-    block_.out = out() + block_.out_row_stride;
-    for (int k = 0; k < 3; ++k) {
-      block_.inputs[k].data = input(k) + block_.inputs[k].row_stride;
+    out_ += out_row_stride_;
+    for (int k = 0; k < kInputs; ++k) {
+      inputs_[k] += row_strides_[k];
     }
   }
 
  private:
-  [[nodiscard]] NPU_SIM_INLINE const Lane* input(int k) const {
-    return static_cast<const Lane*>(block_.inputs[k].data);
-  }
-
   [[nodiscard]] NPU_SIM_INLINE V operand(int k, int64_t at) const {
     if constexpr (kSteps == Steps::kZerosAndOnes) {
       // Choosing the address, and not the value, leaves no branch in the loop.
-      const int64_t step = block_.inputs[k].step;
-      const Lane* start = step == 0 ? reinterpret_cast<const Lane*>(&firsts_[k]) : input(k);
+      const int64_t step = steps_[k];
+      const Lane* start = step == 0 ? reinterpret_cast<const Lane*>(&firsts_[k]) : inputs_[k];
       return load_once<V>(start + (at & -step));
     }
     const bool known_one = kSteps == Steps::kAllOne || (kSteps == Steps::kOneThenZeros && k == 0);
-    const int64_t step = kSteps == Steps::kUnknown ? block_.inputs[k].step : (known_one ? 1 : 0);
-    if constexpr (longest_select_step(sizeof(Lane)) == 2) {
+    const int64_t step = kSteps == Steps::kUnknown ? steps_[k] : (known_one ? 1 : 0);
+    if constexpr (longest_step(sizeof(Lane)) == 2) {
       if (step == 2) {
-        return load_every_other<V>(input(k) + 2 * at);
+        return load<V>(EveryOther<Lane>{inputs_[k]} + at);
       }
     }
-    return step == 0 ? firsts_[k] : load_once<V>(input(k) + at);
+    return step == 0 ? firsts_[k] : load_once<V>(inputs_[k] + at);
   }
 
   O order_;
-  Block block_;
   bool saturate_;
   Choose choose_;
-  V firsts_[3];
+  Lane* out_;
+  int64_t out_row_stride_;
+  const Lane* inputs_[kInputs];
+  int64_t row_strides_[kInputs];
+  int64_t steps_[kInputs];
+  V firsts_[kInputs];
 };
 
 // The two ends of a row overlap their neighbours, whose operands a store in place would destroy.
@@ -128,7 +134,7 @@ NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool stream
 }
 
 template <class V, Steps kSteps, class O, class Choose>
-[[gnu::noinline]] void select_rows(O order, const Block block, bool saturate, Choose choose) {
+[[gnu::noinline]] void select_rows(O order, const Block& block, bool saturate, Choose choose) {
   RowCursor<V, kSteps, O, Choose> row(order, block, saturate, choose);
   const auto for_each_row = [&](auto body) __attribute__((always_inline)) {
     for (int64_t left = block.rows; left > 0; --left, row.end_row()) {
@@ -156,7 +162,9 @@ template <class V, Steps kSteps, class O, class Choose>
 template <class O, class Choose>
 NPU_SIM_INLINE void select_with(O order, const Block& block, bool saturate, Choose choose) {
   using Full = Vector<typename O::Lane, kFullLanes<typename O::Lane>>;
-  const auto& [first, second, third] = block.inputs;
+  const Operand& first = block.inputs[0];
+  const Operand& second = block.inputs[1];
+  const Operand& third = block.inputs[kInputsOf<Choose, Full> - 1];
   if (block.columns < kLanesOf<Full> || (first.step | second.step | third.step) > 1) {
     with_fitting_vector<typename O::Lane>(block.columns, [&]<class V>() {
       select_rows<V, Steps::kUnknown>(order, block, saturate, choose);
@@ -174,22 +182,20 @@ NPU_SIM_INLINE void select_with(O order, const Block& block, bool saturate, Choo
 
 }  // namespace
 
-void select(Type type, Selection selection, const Block& operands, bool saturate) {
+void select(Type type, Selection selection, const Block& block, bool saturate) {
   using enum Selection;
-  Block block = operands;
-  block.inputs[2] = block.inputs[selection == kClamp ? 2 : 1];
   with_order(type, [&]<class O>(O order) {
     const auto run = [&](auto choose) { select_with(order, block, saturate, choose); };
     const auto run_toward = [&]<Extreme kExtreme>([[maybe_unused]] bool skips_nan) {
       if constexpr (O::kFloat) {
         if (skips_nan) {
-          return run([=](auto a, auto b, auto) {
+          return run([=](auto a, auto b) {
             const auto chosen = order.is_nan(a) ? b : more_extreme<kExtreme>(order, a, b);
             return order.is_nan(b) ? a : chosen;
           });
         }
       }
-      return run([=](auto a, auto b, auto) { return more_extreme<kExtreme>(order, a, b); });
+      return run([=](auto a, auto b) { return more_extreme<kExtreme>(order, a, b); });
     };
     if (selection == kClamp) {
       run([=](auto value, auto low, auto high) {
