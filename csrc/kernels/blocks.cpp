@@ -121,7 +121,6 @@ bool visit_without_tiles(const LoopNest& nest, Visit visit) {
   const LoopNest::Dim& across = nest.dims[0];
   const LoopNest::Dim down = nest.dims.size() == 2 ? nest.dims[1] : LoopNest::Dim{1, {}};
   const int64_t traffic = across.size * down.size * element_traffic(nest);
-  const int64_t threads = threads_for(traffic, across.size);
   const bool small = traffic < (down.size == 1 ? 2 * kGrainBytes : 2 * kBufferBytes);
   if (nest.dims.size() > 2 ||
       (down.size > 1 && (!small || (across.size * nest.input_bytes < 16 && down.size > 32))) ||
@@ -145,10 +144,11 @@ bool visit_without_tiles(const LoopNest& nest, Visit visit) {
     visit_columns(0, across.size);
   } else {
     // Threads start on whole cache lines of every operand.
-    share(at::divup(across.size, kCacheLine), threads, [&](int64_t begin, int64_t end) {
-      visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
-      loops().finish_streaming(streams);
-    });
+    share(at::divup(across.size, kCacheLine), threads_for(nest, traffic),
+          [&](int64_t begin, int64_t end) {
+            visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
+            loops().finish_streaming(streams);
+          });
   }
   return true;
 }

@@ -28,7 +28,7 @@ at::Tensor dot_products(const at::Tensor& left, const at::Tensor& right) {
                                 .rows = left.size(0),
                                 .length = left.size(1)};
   constexpr int64_t kUnit = simd::kDotColumnUnit;
-  share(right.size(1) / kUnit, threads_for(right.numel() * (4 + whole.rows), right.numel()),
+  share(right.size(1) / kUnit, threads_for(right.numel() * (4 + whole.rows)),
         [&](int64_t begin, int64_t end) {
           simd::DotProducts part = whole;
           part.weights = weights + begin * kUnit * whole.weight_stride;

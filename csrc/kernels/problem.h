@@ -72,7 +72,6 @@ struct Problem {
   bool saturates = false;
 
   [[nodiscard]] bool indexed() const { return fold == simd::Fold::kIndexed; }
-  [[nodiscard]] int64_t elements() const { return volume(kept) * volume(reduced); }
   [[nodiscard]] int64_t second_bytes() const {
     return indexed() ? 8 : (fold == simd::Fold::kBoth ? bytes : 0);
   }

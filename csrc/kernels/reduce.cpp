@@ -116,7 +116,7 @@ void solve_in_chunks(const Problem& problem, int64_t chunk) {
 
 void solve_on_threads(const Problem& problem, bool columns) {
   const auto loop = columns ? loops().reduce_columns : loops().reduce_rows;
-  const int64_t threads = threads_for(effort(problem, columns), problem.elements());
+  const int64_t threads = threads_for(effort(problem, columns));
   if (threads == 1) {
     problem.run(loop);
   } else if (const auto axis = shared_axis(problem, columns, threads)) {
@@ -181,8 +181,7 @@ bool solve_by_early_nans(const Problem& problem) {
   first_line.run(loop);
   if (solved && !problem.kept.empty()) {
     const size_t axis = problem.kept.size() - 1;
-    share(problem.kept[axis].size,
-          threads_for(volume(problem.kept) * kEffortPerLine, problem.elements()),
+    share(problem.kept[axis].size, threads_for(volume(problem.kept) * kEffortPerLine),
           [&](int64_t begin, int64_t end) { problem.part(axis, begin, end).run(loop); });
   }
   return solved;

@@ -9,7 +9,7 @@ constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
 constexpr int64_t kLongRunBytes = 4096;
 
 bool fills_vectors(const Axis& axis, int64_t contiguous_least) {
-  const int64_t strided_least = axis.in_stride <= 4 ? kShortAxis / 2 + 1 : kShortAxis;
+  const int64_t strided_least = axis.in_stride <= 4 ? kShortAxis / 2 : kShortAxis;
   return axis.size >= (axis.in_stride == 1 ? contiguous_least : strided_least);
 }
 
@@ -41,7 +41,12 @@ std::optional<size_t> column_axis(const Problem& problem) {
   size_t longest = 0;
   for (size_t i = 0; i < problem.kept.size(); ++i) {
     const Axis& axis = problem.kept[i];
-    if (fills_vectors(axis, least_columns(problem)) && (axis.in_stride != 0 || !rows_fill)) {
+    // Starting a strip takes as long as packing this many elements.
+    const bool repays_strip = i + 1 == problem.kept.size() ||
+                              problem.kept[i + 1].size < kShortAxis ||
+                              axis.size * (reduced.size + 2) >= 72;
+    if (repays_strip && fills_vectors(axis, least_columns(problem)) &&
+        (axis.in_stride != 0 || !rows_fill)) {
       return rows_fill && reduced.in_stride <= axis.in_stride ? std::nullopt : std::optional(i);
     }
     longest = axis.size > problem.kept[longest].size ? i : longest;
@@ -74,7 +79,7 @@ bool repays_transposing(const Problem& problem) {
   const Axes& kept = problem.kept;
   // It pays where only the order of the output keeps a short axis from joining the next.
   return kept.size() > 1 && kept[0].in_stride == 1 && kept[0].size < 2 * kShortAxis &&
-         kept[1].in_stride == kept[0].size && problem.elements() >= 1024;
+         kept[1].in_stride == kept[0].size && volume(kept) * problem.reduced[0].size >= 1024;
 }
 
 int64_t longest_row(const Problem& problem) {
@@ -108,7 +113,10 @@ int64_t effort(const Problem& problem, bool columns) {
       (problem.indexed() ? 4 : 2) + (columns ? 1 : 0) + (along.in_stride == 1 ? 0 : 6);
   const int64_t lines = outputs * problem.reduced[0].size / along.size;
   const int64_t per_line = columns ? 128 : (problem.indexed() ? 1024 : 384);
-  return lines * (along.size * problem.bytes * half_scans / 2 + per_line) +
+  return lines * (along.size *
+                      (along.in_stride > 2 ? std::max<int64_t>(problem.bytes, 4) : problem.bytes) *
+                      half_scans / 2 +
+                  per_line) +
          outputs * problem.second_bytes();
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
 
 #include <algorithm>
 
@@ -12,11 +11,9 @@ namespace npu_sim::kernels {
 inline constexpr int64_t kGrainBytes = 288 << 10;
 
 // `effort` is the time that the work takes, as the bytes that a plain scan would read in it.
-inline int64_t threads_for(int64_t effort, int64_t elements) {
-  // Threads on distant cores take three times as long to start. That risk is taken only where the
-  // CPU's kernels take it too.
-  const int64_t least = (elements < at::internal::GRAIN_SIZE ? 6 : 2) * kGrainBytes;
-  return effort < least ? 1 : std::min<int64_t>(effort / kGrainBytes, at::get_num_threads());
+inline int64_t threads_for(int64_t effort) {
+  return effort < 2 * kGrainBytes ? 1
+                                  : std::min<int64_t>(effort / kGrainBytes, at::get_num_threads());
 }
 
 // Calls body(begin, end) on each thread's share of `count` units of work.

@@ -1,5 +1,7 @@
 #include "kernels/tiling.h"
 
+#include <ATen/TensorIterator.h>
+
 #include <algorithm>
 
 #include "kernels/threads.h"
@@ -13,17 +15,19 @@ constexpr int64_t kBeyondCacheBytes = 44 << 20;
 constexpr int64_t kRowEffort = 128;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
-// The dim along which some input stays within cache lines while dim 0 jumps over them, or 0.
+// The dim along which some input stays within cache lines while dim 0 takes long steps, or 0.
 size_t transposed_dim(const LoopNest& nest) {
+  const int64_t long_stride = nest.input_bytes >= 4 ? 8 : 3;  // Wide elements are quick to gather.
   size_t chosen = 0;
-  int64_t shortest_step = kCacheLine;
+  int64_t shortest = kCacheLine / nest.input_bytes;
   for (int slot = 1; slot <= nest.inputs; ++slot) {
-    for (size_t dim = 1; dim < nest.dims.size(); ++dim) {
-      const int64_t step = nest.dims[dim].strides[slot] * nest.input_bytes;
-      if (nest.dims[0].strides[slot] * nest.input_bytes >= kCacheLine && step != 0 &&
-          step < shortest_step && nest.dims[0].size * nest.dims[dim].size >= kLeastTile) {
+    const int64_t across = nest.dims[0].strides[slot];
+    for (size_t dim = 1; across >= long_stride && dim < nest.dims.size(); ++dim) {
+      const int64_t down = nest.dims[dim].strides[slot];
+      if (down != 0 && down < std::min(across, shortest) &&
+          nest.dims[0].size * nest.dims[dim].size >= kLeastTile) {
         chosen = dim;
-        shortest_step = step;
+        shortest = down;
       }
     }
   }
@@ -101,21 +105,32 @@ int64_t element_traffic(const LoopNest& nest) {
   return bytes;
 }
 
+int64_t threads_for(const LoopNest& nest, int64_t effort) {
+  // Threads on distant cores take three times as long to start. That risk is worth taking only
+  // where the CPU's kernels take it too.
+  const bool stays = nest.elements() < at::internal::GRAIN_SIZE && effort < 6 * kGrainBytes;
+  return stays ? 1 : threads_for(effort);
+}
+
 bool exceeds_cache(const LoopNest& nest) {
   int64_t footprint = 0;
   for (int slot = 0; slot <= nest.inputs; ++slot) {
     int64_t bytes = slot == 0 ? nest.output_bytes : nest.input_bytes;
+    int64_t spread = 4;  // Skipped elements fill the cache too.
     for (const auto& [size, strides] : nest.dims) {
-      bytes *= strides[slot] == 0 ? 1 : size;
+      if (strides[slot] != 0) {
+        bytes *= size;
+        spread = std::min(spread, strides[slot]);
+      }
     }
-    footprint += bytes * std::clamp<int64_t>(nest.dims[0].strides[slot], 1, 4);
+    footprint += bytes * spread;
   }
   return footprint > kBeyondCacheBytes && std::ranges::count(nest.data, nest.data[0]) == 1;
 }
 
 Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
   Tiling tiling = largest_tiles(nest, longest_step);
-  tiling.threads = threads_for(effort(nest, tiling), nest.elements());
+  tiling.threads = threads_for(nest, effort(nest, tiling));
   const int64_t height = nest.dims[tiling.row_dim].size;
   if (tiling.joins_rows) {
     // Threads must not take turns on short rows, which share cache lines.

@@ -27,6 +27,8 @@ struct Tiling {
 // The bytes that one element of the output moves, in all operands.
 int64_t element_traffic(const LoopNest& nest);
 
+int64_t threads_for(const LoopNest& nest, int64_t effort);
+
 // Whether the output would be evicted before anyone reads it. In place, it is in the cache anyway.
 bool exceeds_cache(const LoopNest& nest);
 

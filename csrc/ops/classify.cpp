@@ -35,7 +35,7 @@ Tensor classify_integers(const Tensor& self, FloatClass wanted) {
       fills ? Tensor(kernels::empty_like(self, at::kBool)) : kernels::new_answers(self);
   bool* data = answers.mutable_data_ptr<bool>();
   const int64_t count = answers.numel();
-  kernels::share(count, kernels::threads_for(2 * count, count), [=](int64_t begin, int64_t end) {
+  kernels::share(count, kernels::threads_for(2 * count), [=](int64_t begin, int64_t end) {
     std::memset(data + begin, wanted == FloatClass::kFinite ? 1 : 0, end - begin);
   });
   return answers;

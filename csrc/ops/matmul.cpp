@@ -43,14 +43,26 @@ bool can_widen(const c10::OperatorHandle& op, const c10::Stack& stack) {
   return uniform;
 }
 
+// The argument that an in-place or out= form writes. Undefined for the functional form.
+Tensor destination_of(const c10::OperatorHandle& op, const c10::Stack& stack) {
+  const auto& arguments = op.schema().arguments();
+  const auto written = std::ranges::find_if(arguments, &c10::Argument::alias_info);
+  return written == arguments.end() ? Tensor() : stack[written - arguments.begin()].toTensor();
+}
+
+Tensor rounded(const Tensor& wide, at::ScalarType dtype, const Tensor& destination) {
+  if (!destination.defined()) {
+    return wide.to(dtype);
+  }
+  at::native::resize_output(destination, wide.sizes());
+  return destination.copy_(wide);
+}
+
 void run_widened(const c10::OperatorHandle& op, c10::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const at::ScalarType dtype = stack[0].toTensor().scalar_type();
-  Tensor destination;
+  const Tensor destination = destination_of(op, stack);
   for (size_t i = 0; i < stack.size(); ++i) {
-    if (schema.arguments()[i].alias_info() != nullptr) {
-      destination = stack[i].toTensor();
-    }
     if (schema.arguments()[i].is_out()) {
       stack[i] = destination.new_empty({0}, at::kFloat);
     } else if (stack[i].isTensor()) {
@@ -58,14 +70,9 @@ void run_widened(const c10::OperatorHandle& op, c10::Stack& stack) {
     }
   }
   bridge::run_cpu_kernel(op, stack);
-  if (destination.defined()) {
-    at::native::resize_output(destination, stack[0].toTensor().sizes());
-    stack[0] = destination.copy_(stack[0].toTensor());
-    return;
-  }
   for (size_t i = 0; i < stack.size(); ++i) {
     if (stack[i].toTensor().defined() && !is_always_fp32(schema.returns()[i])) {
-      stack[i] = stack[i].toTensor().to(dtype);
+      stack[i] = rounded(stack[i].toTensor(), dtype, destination);
     }
   }
 }
@@ -95,16 +102,19 @@ bool product_pays(const c10::Stack& stack) {
 
 // Our own kernel reads the weights of a linear layer just once, too, and shares each among the
 // rows.
-bool dot_products_pay(const Tensor& left, const Tensor& right) {
+bool dot_products_pay(const Tensor& left, const Tensor& right, const Tensor& destination) {
   constexpr int64_t kLeastWeights = 1 << 14;
   return right.numel() >= kLeastWeights && kernels::fit_dot_products(left, right) &&
+         (!destination.defined() || destination.dtype() == left.dtype()) &&
          left.size(0) <= (left.scalar_type() == at::kBFloat16 && host_multiplies_bf16() ? 8 : 64);
 }
 
 void mm(const c10::OperatorHandle& op, c10::Stack& stack) {
   const Tensor& left = stack[0].toTensor();
-  if (dot_products_pay(left, stack[1].toTensor())) {
-    stack = {kernels::dot_products(left, stack[1].toTensor()).to(left.scalar_type())};
+  const Tensor& right = stack[1].toTensor();
+  const Tensor destination = destination_of(op, stack);
+  if (dot_products_pay(left, right, destination)) {
+    stack = {rounded(kernels::dot_products(left, right), left.scalar_type(), destination)};
   } else {
     widen_if<product_pays<0>>(op, stack);
   }
@@ -115,10 +125,16 @@ void addmm(const c10::OperatorHandle& op, c10::Stack& stack) {
   const Tensor& bias = stack[0].toTensor();
   const Tensor& left = stack[1].toTensor();
   const Tensor& right = stack[2].toTensor();
-  if (dot_products_pay(left, right) && bias.dtype() == left.dtype() &&
-      at::is_expandable_to(bias.sizes(), {left.size(0), right.size(1)}) &&
-      stack[3].toScalar().equal(1) && stack[4].toScalar().equal(1)) {
-    stack = {kernels::dot_products(left, right).add_(bias).to(left.scalar_type())};
+  const Tensor destination = destination_of(op, stack);
+  const auto bias_fits = [&](at::IntArrayRef shape) {
+    return destination.is_same(bias) ? bias.sizes() == shape
+                                     : at::is_expandable_to(bias.sizes(), shape);
+  };
+  if (dot_products_pay(left, right, destination) && bias.dtype() == left.dtype() &&
+      bias_fits({left.size(0), right.size(1)}) && stack[3].toScalar().equal(1) &&
+      stack[4].toScalar().equal(1)) {
+    stack = {
+        rounded(kernels::dot_products(left, right).add_(bias), left.scalar_type(), destination)};
   } else {
     widen_if<product_pays<1>>(op, stack);
   }
@@ -126,12 +142,11 @@ void addmm(const c10::OperatorHandle& op, c10::Stack& stack) {
 
 const bool kRegistered = [] {
   using bridge::register_host_kernel;
-  register_host_kernel({"mm"}, mm);
-  register_host_kernel({"addmm"}, addmm);
-  register_host_kernel({"mm.out", "bmm", "bmm.out"}, widen_if<product_pays<0>>);
-  register_host_kernel(
-      {"addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out"},
-      widen_if<product_pays<1>>);
+  register_host_kernel({"mm", "mm.out"}, mm);
+  register_host_kernel({"addmm", "addmm_", "addmm.out"}, addmm);
+  register_host_kernel({"bmm", "bmm.out"}, widen_if<product_pays<0>>);
+  register_host_kernel({"_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out"},
+                       widen_if<product_pays<1>>);
   register_host_kernel({"addbmm", "addbmm_", "addbmm.out", "convolution", "_convolution",
                         "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu",
                         "_scaled_dot_product_flash_attention_for_cpu_backward"},

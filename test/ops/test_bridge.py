@@ -140,6 +140,19 @@ def test_decoding_products_round_once(dtype, rows, shape):
         assert_same(actual, (x @ weight.T + sum(extra)).to(dtype))
 
 
+def test_decoding_products_write_to_a_given_tensor():
+    x, weight, bias = (torch.randint(-3, 8, s) for s in ((2, 496), (496, 132), (2, 132)))
+    left, right, out = x.half().npu(), weight.T.contiguous().half().npu().T, bias.half().npu()
+    assert_same(out.addmm_(left, right), (x @ weight + bias).half())
+    torch.addmm(bias[0].half().npu(), left, right, out=out)
+    assert_same(out, (x @ weight + bias[0]).half())
+    assert_same(torch.mm(left, right, out=left.new_empty(0)), (x @ weight).half())
+    with pytest.raises(RuntimeError, match="Bad in-place call"):
+        out[0].addmm_(left, right)
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.mm(left, right, out=out.float())
+
+
 def test_half_attention_rounds_once():
     host = torch.randn(3, 2, 2, 40, 16).half()
     results = []

@@ -76,7 +76,17 @@ void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_col
                int64_t rows, int64_t columns) {
   using V = Vector<Lane, kSide>;
   const V low_picks = (lane_numbers<V>() >> 1) + (lane_numbers<V>() & 1) * kSide;
+  // Wide lanes wait for memory, and not for shuffles. What comes next is the rest of each line or,
+  // if those are short, later lines.
+  const int64_t line_bytes = in_column_stride * sizeof(Lane);
+  const bool prefetches = sizeof(Lane) >= 4 && line_bytes >= 64;
+  const int64_t ahead = line_bytes > 512 ? rows : 4096 / sizeof(Lane);
   for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
+    for (int i = 0; prefetches && i < kSide; ++i) {
+      const Lane* line = in + (next_column + i) * in_column_stride + ahead;
+      __builtin_prefetch(line);
+      __builtin_prefetch(line + rows - 1);
+    }
     for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
       const int64_t row = smaller(next_row, rows - kSide);
       const int64_t column = smaller(next_column, columns - kSide);

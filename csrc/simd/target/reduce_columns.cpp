@@ -60,6 +60,9 @@ class Strip {
         store(targets.second + column, as_output(order, job, fold.extreme(order, Extreme::kMax)));
       }
     };
+    // With only a value to find, skipping a few rows saves less than it upsets the prefetcher.
+    const bool stops_at_nans =
+        O::kFloat && (job.fold != Fold::kValue || job.reduced.size > 8 * kRowsPerPass);
     for (int64_t next = 0; next < job.reduced.size; next += kRowsPerPass) {
       // Transposing is quickest on a full pass, and folding a row twice changes nothing.
       const bool overlaps = job.reduced.in_stride == 1 && next > 0 && job.reduced.size - next > 2;
@@ -79,9 +82,7 @@ class Strip {
       fold_pass(order, rows, row_stride, first_row, kRowsPerPass, width,
                 [&](int64_t slot, const F& fold) { folds_[slot] = fold; });
       // Nothing later can beat a NaN. Looking only at powers of two keeps the cost out of sight.
-      // Skipping just a few rows would only upset the prefetcher.
-      if (O::kFloat && job.reduced.size > 8 * kRowsPerPass && (first_row & (first_row - 1)) == 0 &&
-          all_nan(order, width)) {
+      if (stops_at_nans && (first_row & (first_row - 1)) == 0 && all_nan(order, width)) {
         break;
       }
     }
