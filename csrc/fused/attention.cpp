@@ -59,8 +59,11 @@ struct Step {
   Tensor kept;
 };
 
-at::Generator dropout_generator(int64_t seed, int64_t offset) {
-  return at::detail::createCPUGenerator(static_cast<uint64_t>(seed) + offset);
+// Undefined without dropout, since seeding one is slow.
+at::Generator dropout_generator(const AttentionProblem& problem, int64_t seed, int64_t offset) {
+  return problem.keep_prob < 1
+             ? at::detail::createCPUGenerator(static_cast<uint64_t>(seed) + offset)
+             : at::Generator();
 }
 
 int64_t draw_seed() {
@@ -76,7 +79,7 @@ c10::Stack attention(const Arguments& arguments) {
   arguments.require_simulated(!drops || !problem.query.is_meta(), "tracing with keep_prob below 1");
   const int64_t seed =
       drops && arguments["seed"].toInt() == 0 ? draw_seed() : arguments["seed"].toInt();
-  const at::Generator dropout = dropout_generator(seed, arguments["offset"].toInt());
+  const at::Generator dropout = dropout_generator(problem, seed, arguments["offset"].toInt());
 
   const Tensor output = problem.new_output();
   const Tensor softmax_max = problem.new_statistic();
@@ -100,7 +103,7 @@ c10::Stack attention(const Arguments& arguments) {
 std::vector<Tensor> attention_backward(const Arguments& arguments) {
   const AttentionProblem problem(arguments);
   const at::Generator dropout =
-      dropout_generator(arguments["seed"].toInt(), arguments["offset"].toInt());
+      dropout_generator(problem, arguments["seed"].toInt(), arguments["offset"].toInt());
   const Tensor grad_output = problem.by_head(widened(arguments.tensor("grad")), problem.heads);
   std::vector<Tensor> grads{at::zeros_like(problem.query), at::zeros_like(problem.key, at::kFloat),
                             at::zeros_like(problem.value, at::kFloat)};

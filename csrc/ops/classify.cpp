@@ -1,8 +1,7 @@
 // isnan, isinf, isfinite, isposinf and isneginf. They test the stored bits, in every mode.
-#include <ATen/ops/imag.h>
 #include <ATen/ops/isneginf_meta.h>
 #include <ATen/ops/isposinf_meta.h>
-#include <ATen/ops/real.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
 #include "bridge/registration.h"
@@ -16,16 +15,29 @@ namespace npu_sim::ops {
 namespace {
 
 using at::Tensor;
+using kernels::LoopNest;
 using simd::FloatClass;
 
+// The real and imaginary parts are each every other element of a real tensor.
 Tensor classify_complex(const Tensor& self, FloatClass wanted) {
-  if (wanted == FloatClass::kNan && self.numel() < 1024) {
-    return self.ne(self);  // Quicker than making the views.
+  Tensor answers = kernels::new_answers(self);
+  const c10::DataPtr imaginary = c10::GetCPUAllocator()->allocate(answers.numel());
+  LoopNest part = LoopNest::of(answers, {&self});
+  part.input_bytes /= 2;
+  for (LoopNest::Dim& dim : part.dims) {
+    dim.strides[1] *= 2;
   }
-  Tensor answers = kernels::classify(at::real(self), wanted);
-  const Tensor imaginary = kernels::classify(at::imag(self), wanted);
-  return wanted == FloatClass::kFinite ? answers.bitwise_and_(imaginary)
-                                       : answers.bitwise_or_(imaginary);
+  const at::ScalarType dtype = c10::toRealValueType(self.scalar_type());
+  kernels::classify(part, dtype, wanted);
+  part.data = {static_cast<char*>(imaginary.get()), part.data[1] + part.input_bytes};
+  kernels::classify(part, dtype, wanted);
+
+  LoopNest both = LoopNest::of(answers, {&answers, &answers});
+  both.data[2] = part.data[0];
+  using enum simd::Selection;
+  kernels::select(both, at::kBool, wanted == FloatClass::kFinite ? kMinimum : kMaximum,
+                  /*saturate=*/false);
+  return answers;
 }
 
 Tensor classify_integers(const Tensor& self, FloatClass wanted) {
@@ -70,12 +82,12 @@ void classify_infinity(const c10::OperatorHandle& op, c10::Stack& stack) {
   }
   if (const Tensor& out = outputs.tensors[0];
       has_loops && out.scalar_type() == at::kBool && kernels::is_obviously_writable(out, {&self})) {
-    kernels::classify(kernels::LoopNest::of(out, {&self}), self.scalar_type(), kWanted);
+    kernels::classify(LoopNest::of(out, {&self}), self.scalar_type(), kWanted);
   } else {
     Structured<Meta> iterator(outputs);
     iterator.meta(self);
     if (has_loops) {
-      kernels::classify(kernels::LoopNest::of(iterator), self.scalar_type(), kWanted);
+      kernels::classify(LoopNest::of(iterator), self.scalar_type(), kWanted);
     } else {
       outputs.tensors[0].zero_();
     }

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "chip/settings.h"
+#include "kernels/dispatch.h"
 #include "runtime/device.h"
+#include "simd/split_mix.h"
 
 namespace npu_sim::runtime {
 namespace {
@@ -69,22 +71,12 @@ class Generator final : public c10::GeneratorImpl {
   std::atomic<uint64_t> offset_;
 };
 
-// The output function of SplitMix64.
-uint64_t mix(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
-  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
-  return bits ^ (bits >> 31);
-}
-
 // The engine's own seeding takes only 32 bits, and longer than a tiny op.
 at::mt19937 engine_for(State state) {
   static const at::mt19937 prototype;
   at::mt19937_data_pod data = prototype.data();
-  const uint64_t key = mix(mix(state.seed) + state.offset);
-  for (size_t i = 0; i < data.state_.size(); i += 2) {
-    const uint64_t bits = mix(key + i * 0x9E3779B97F4A7C15);
-    std::memcpy(&data.state_[i], &bits, sizeof(bits));
-  }
+  kernels::loops().random_words(simd::split_mix(simd::split_mix(state.seed) + state.offset),
+                                data.state_.data(), sizeof(data.state_) / sizeof(uint64_t));
   data.left_ = static_cast<int>(data.state_.size()) + 1;  // These words are the first outputs.
   data.next_ = 0;
   at::mt19937 engine = prototype;

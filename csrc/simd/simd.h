@@ -132,6 +132,9 @@ struct Kernels {
   void (*saturate)(Type, void* data, int64_t count);
   // Multiplies in place. Returns whether every element was finite before.
   bool (*unscale)(Type, void* data, int64_t count, float factor);
+
+  // Fills `out` with `count` 64-bit words, each a hash of `key` and its position.
+  void (*random_words)(uint64_t key, void* out, int64_t count);
 };
 
 // `capability` is a name from at::get_cpu_capability(). Others get the baseline.

@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
+#include <malloc.h>
 
 #include <cstring>
 #include <random>
 
 #include "chip/chip.h"
+#include "runtime/host_memory.h"
 #include "runtime/ledger.h"
 #include "runtime/page_pool.h"
 
@@ -11,6 +13,14 @@ namespace npu_sim::runtime {
 namespace {
 
 using chip::kMiB;
+
+TEST(HostMemory, SmallBlocksHoldWhatWasAsked) {
+  for (size_t bytes = 1; bytes < 131'072; ++bytes) {
+    const c10::DataPtr block = allocate_host_memory(bytes);
+    ASSERT_GE(malloc_usable_size(block.get()), bytes);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(block.get()) % 64, 0U);
+  }
+}
 
 TEST(PagePool, MergesFreedNeighboursForReuse) {
   PagePool pool(64 * kMiB);

@@ -14,6 +14,8 @@
 #include <random>
 #include <vector>
 
+#include "simd/split_mix.h"
+
 namespace npu_sim::simd {
 namespace {
 
@@ -75,7 +77,7 @@ using Elements = testing::Types<Element<uint8_t, Type::kUInt8>, Element<int8_t, 
 TYPED_TEST_SUITE(Loops, Elements);
 
 TYPED_TEST(Loops, ClampAtEveryLengthAndStep) {
-  const int64_t steps = longest_select_step(sizeof(typename TypeParam::Value)) + 1;
+  const int64_t steps = longest_step(sizeof(typename TypeParam::Value)) + 1;
   for (const Kernels* loops : host_targets()) {
     for (int64_t count = 1; count < 600; ++count) {
       const int64_t low_step = count % steps;
@@ -163,6 +165,16 @@ TYPED_TEST(Loops, LongRowsAgreeWithAScan) {
   }
 }
 
+TYPED_TEST(Loops, RowsOfEveryOtherElementAgreeWithAScan) {
+  const int64_t longest = longest_step(sizeof(typename TypeParam::Value)) == 2 ? 40'000 : 4000;
+  for (const Kernels* loops : host_targets()) {
+    for (int64_t length = 1; length < longest; length += 1 + length / 6) {
+      check_reductions(loops->reduce_rows, TypeParam::kType, this->draw(6 * length - 1),
+                       {length, 2, 0}, {3, 2 * length, 1});
+    }
+  }
+}
+
 TYPED_TEST(Loops, CopiesFollowAnyStrides) {
   for (const Kernels* loops : host_targets()) {
     for (const int64_t rows : {1, 5, 19, 70}) {
@@ -222,6 +234,34 @@ TEST(DotProducts, AreExactOnSmallNumbers) {
       check_dot_products<c10::Half>(*loops, Type::kFloat16);
       check_dot_products<c10::BFloat16>(*loops, Type::kBFloat16);
     }
+  }
+}
+
+TYPED_TEST(FloatLoops, ClassifyAtTheLongestStep) {
+  const int64_t step = longest_step(sizeof(typename TypeParam::Value));
+  for (const Kernels* loops : host_targets()) {
+    for (int64_t count = 1; count < 200; ++count) {
+      const auto in = this->draw((count - 1) * step + 1);
+      std::vector<char> nan(count);
+      loops->classify(
+          TypeParam::kType, FloatClass::kNan,
+          {.rows = 1, .columns = count, .out = nan.data(), .inputs = {{in.data(), 0, step}}});
+      for (int64_t i = 0; i < count; ++i) {
+        ASSERT_EQ(nan[i] != 0, std::isnan(static_cast<double>(in[i * step])));
+      }
+    }
+  }
+}
+
+TEST(RandomWords, AreEveryOtherOutputOfSplitMix64) {
+  constexpr uint64_t kGamma = 0x9E3779B97F4A7C15;
+  for (const Kernels* loops : host_targets()) {
+    std::vector<uint64_t> words(37);
+    loops->random_words(kGamma, words.data(), 37);
+    // The first and third outputs of Vigna's splitmix64.c from a state of zero.
+    EXPECT_EQ(words[0], 0xE220A8397B1DCDAF);
+    EXPECT_EQ(words[1], 0x06C45D188009454FU);
+    EXPECT_EQ(words[36], split_mix(73 * kGamma));
   }
 }
 

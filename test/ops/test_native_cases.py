@@ -109,6 +109,30 @@ def test_indices_beyond_the_range_of_a_lane(dtype):
     assert_same(x.t().contiguous().npu().argmax(1), rows)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(5, 4, 31, 33), (7, 24, 90, 3), (2, 300, 7, 40)])
+def test_every_order_of_four_dims(dtype, shape):
+    """Each order has its own tiles, and some results are transposed on their way out."""
+    stored = torch.randint(200, shape).to(dtype)
+    for order in itertools.permutations(range(4)):
+        host, x = stored.permute(order), stored.npu().permute(order)
+        partner = torch.randint(200, host.shape).to(dtype)
+        assert_same(torch.minimum(partner.npu(), x), torch.minimum(partner, host))
+        for reduce, dim in itertools.product((torch.max, torch.aminmax), range(4)):
+            assert_same(tuple(reduce(x, dim=dim)), tuple(reduce(host, dim=dim)))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128], ids=str)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_either_part_decides_the_class_of_a_complex_number(dtype):
+    parts = torch.tensor([1, INF, -INF, NAN], dtype=dtype.to_real())[torch.randint(4, (90, 700, 2))]
+    x = torch.view_as_complex(parts).npu()
+    for view in (lambda t: t, lambda t: t.transpose(0, 1), lambda t: t[::3, 5:], lambda t: t[0, 0]):
+        assert_same(view(x).isnan(), view(parts).isnan().any(-1))
+        assert_same(view(x).isinf(), view(parts).isinf().any(-1))
+        assert_same(view(x).isfinite(), view(parts).isfinite().all(-1))
+
+
 def test_out_may_be_an_input_but_not_overlap_one():
     host = torch.randn(3, 100)
     x = host.npu()

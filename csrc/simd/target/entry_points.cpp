@@ -18,6 +18,7 @@ constinit const Kernels kKernels{
     .peak_magnitude = peak_magnitude,
     .saturate = saturate,
     .unscale = unscale,
+    .random_words = random_words,
 };
 
 }  // namespace npu_sim::simd::NPU_SIM_TARGET

@@ -5,7 +5,7 @@
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
-void select(Type type, Selection selection, const Block& operands, bool saturate);
+void select(Type type, Selection selection, const Block& block, bool saturate);
 void classify(Type type, FloatClass wanted, const Block& block);
 void reduce_rows(const Reduction& job);
 void reduce_columns(const Reduction& job);
@@ -16,6 +16,7 @@ void copy(int64_t element_bytes, void* out, Strides out_strides, const void* in,
 double peak_magnitude(Type type, const void* data, int64_t count);
 void saturate(Type type, void* data, int64_t count);
 bool unscale(Type type, void* data, int64_t count, float factor);
+void random_words(uint64_t key, void* out, int64_t count);
 
 extern const Kernels kKernels;
 
