@@ -134,8 +134,9 @@ void copy_matrix(void* to, Strides out, const void* from, Strides in, int64_t ro
                  int64_t columns) {
   auto* target = static_cast<Lane*>(to);
   const auto* source = static_cast<const Lane*>(from);
-  constexpr int kSide = 16 / sizeof(Lane);
-  constexpr int kSmallSide = sizeof(Lane) <= 2 ? kSide / 2 : kSide;
+  // Wide lanes need AVX-512's shuffles to gain from a block of more than 16 bytes.
+  constexpr int kSmallSide = (sizeof(Lane) <= 2 ? 8 : 16) / sizeof(Lane);
+  constexpr int kSide = sizeof(Lane) <= 2 || kVectorBytes == 64 ? 2 * kSmallSide : kSmallSide;
   const bool joins = out.column == 1 && out.row == columns;
   if (joins && in.row == 0 && rows > 1) {
     copy_line(target, 1, source, in.column, columns);
