@@ -180,8 +180,11 @@ bool solve_by_early_nans(const Problem& problem) {
   first_line.kept.clear();
   first_line.run(loop);
   if (solved && !problem.kept.empty()) {
-    const size_t axis = problem.kept.size() - 1;
-    share(problem.kept[axis].size, threads_for(volume(problem.kept) * kEffortPerLine),
+    const int64_t threads = threads_for(volume(problem.kept) * kEffortPerLine);
+    Problem one_look = problem;
+    one_look.reduced = {kSingle};
+    const size_t axis = shared_axis(one_look, /*columns=*/false, threads).value_or(0);
+    share(problem.kept[axis].size, threads,
           [&](int64_t begin, int64_t end) { problem.part(axis, begin, end).run(loop); });
   }
   return solved;

@@ -41,9 +41,9 @@ std::optional<size_t> column_axis(const Problem& problem) {
   size_t longest = 0;
   for (size_t i = 0; i < problem.kept.size(); ++i) {
     const Axis& axis = problem.kept[i];
-    // Starting a strip takes as long as packing this many elements.
+    // A tiny strip takes longer to start than its elements would to pack along the next axis.
     const bool repays_strip = i + 1 == problem.kept.size() ||
-                              problem.kept[i + 1].size < kShortAxis ||
+                              problem.kept[i + 1].size < std::min(kShortAxis, 4 * axis.size) ||
                               axis.size * (reduced.size + 2) >= 72;
     if (repays_strip && fills_vectors(axis, least_columns(problem)) &&
         (axis.in_stride != 0 || !rows_fill)) {
@@ -67,10 +67,11 @@ size_t first_stage_axis(const Problem& problem) {
 
 bool repays_nan_probe(const Problem& problem) {
   const Axis inner = problem.kept.empty() ? kSingle : problem.kept[0];
-  const bool wide_columns = inner.in_stride == 1 && inner.size >= kShortAxis;
   const int64_t length = volume(problem.reduced);
-  // Vectors are at their best along wide columns, and with only one value to find.
-  const bool vectors_win = wide_columns || problem.fold == simd::Fold::kValue;
+  // Vectors are at their best along columns: many wide ones, or with only one value to find.
+  const bool vectors_win =
+      inner.in_stride == 1 && (problem.fold == simd::Fold::kValue ||
+                               (inner.size >= kShortAxis && volume(problem.kept) > 2048));
   return length >= (vectors_win ? 8 * kShortAxis : kShortAxis / 2) &&
          length * volume(problem.kept) >= 4096;
 }
@@ -113,10 +114,9 @@ int64_t effort(const Problem& problem, bool columns) {
       (problem.indexed() ? 4 : 2) + (columns ? 1 : 0) + (along.in_stride == 1 ? 0 : 6);
   const int64_t lines = outputs * problem.reduced[0].size / along.size;
   const int64_t per_line = columns ? 128 : (problem.indexed() ? 1024 : 384);
-  return lines * (along.size *
-                      (along.in_stride > 2 ? std::max<int64_t>(problem.bytes, 4) : problem.bytes) *
-                      half_scans / 2 +
-                  per_line) +
+  // Gathering goes by the element, however small that is.
+  const int64_t bytes = along.in_stride > 2 ? std::max<int64_t>(problem.bytes, 4) : problem.bytes;
+  return lines * (along.size * bytes * half_scans / 2 + per_line) +
          outputs * problem.second_bytes();
 }
 

@@ -36,15 +36,18 @@ class Strip {
     fold(order, job, columns, width,
          {.first = stride == 1 ? output(job.first_output) : results_[0],
           .second = stride == 1 && both ? output(job.second_output) : results_[1]});
-    for (int i = 0; i < (both ? 2 : 1) && stride != 1; ++i) {
-      copy(sizeof(Lane), output(i == 0 ? job.first_output : job.second_output), {0, stride},
-           results_[i], {0, 1}, 1, width);
+    const auto scatter = [&]<class Out>(Out* __restrict out, const Lane* results) {
+      for (int64_t column = 0; column < width; ++column) {
+        out[column * stride] = results[column];  // NOLINT(bugprone-signed-char-misuse)
+      }
+    };
+    if (stride != 1) {
+      scatter(output(job.first_output), results_[0]);
     }
     if constexpr (kIndexed) {
-      int64_t* __restrict indices = static_cast<int64_t*>(job.second_output) + offset;
-      for (int64_t column = 0; column < width; ++column) {
-        indices[column * stride] = results_[1][column];  // NOLINT(bugprone-signed-char-misuse)
-      }
+      scatter(static_cast<int64_t*>(job.second_output) + offset, results_[1]);
+    } else if (both && stride != 1) {
+      scatter(output(job.second_output), results_[1]);
     }
   }
 
