@@ -26,7 +26,8 @@ inline int64_t volume(c10::ArrayRef<Axis> axes) {
 // Drops axes of one element and joins neighbours that step as one.
 inline void coalesce(Axes& axes, bool may_reorder) {
   if (may_reorder && axes.size() > 1) {
-    std::ranges::sort(axes, {}, &Axis::in_stride);
+    std::ranges::sort(axes, {},
+                      [](const Axis& axis) { return std::pair(axis.in_stride, axis.out_stride); });
   }
   size_t count = 0;
   for (const Axis axis : axes) {

@@ -106,7 +106,7 @@ int64_t element_traffic(const LoopNest& nest) {
 }
 
 int64_t threads_for(const LoopNest& nest, int64_t effort) {
-  // Threads on distant cores take three times as long to start. That risk is worth taking only
+  // Threads on distant cores take much longer to start. That risk is worth taking only
   // where the CPU's kernels take it too.
   const bool stays = nest.elements() < at::internal::GRAIN_SIZE && effort < 6 * kGrainBytes;
   return stays ? 1 : threads_for(effort);

@@ -133,6 +133,12 @@ def test_either_part_decides_the_class_of_a_complex_number(dtype):
         assert_same(view(x).isfinite(), view(parts).isfinite().all(-1))
 
 
+def test_many_dims_with_equal_strides():
+    host = torch.randn(100)
+    geometry = [2] * 19, [1] + [2] * 17 + [50]
+    assert_same(host.npu().as_strided(*geometry).amax(-1), host.as_strided(*geometry).amax(-1))
+
+
 def test_out_may_be_an_input_but_not_overlap_one():
     host = torch.randn(3, 100)
     x = host.npu()
