@@ -18,6 +18,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+# Warnings name their source file, which should not be a path on the machine that built it.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_compile_definitions(NDEBUG)
 include_directories(csrc)
 set(simd_optimisation -O3)
@@ -39,9 +41,11 @@ endfunction()
 
 sources_in(chip_sources chip)
 add_library(chip OBJECT ${chip_sources})
-file(READ csrc/chip/op_dtypes.tsv op_dtypes)
-file(CONFIGURE OUTPUT generated/op_dtypes.tsv.inc CONTENT "R\"tsv(@op_dtypes@)tsv\"" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/chip/op_dtypes.tsv)
+foreach(table op_records.txt npu_schemas.txt)
+  file(READ csrc/chip/${table} text)
+  file(CONFIGURE OUTPUT generated/${table}.inc CONTENT "R\"table(@text@)table\"" @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/chip/${table})
+endforeach()
 target_include_directories(chip PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 sources_in(target_sources simd/target)
@@ -58,7 +62,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_simd_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 
-sources_in(core_sources simd kernels runtime host policy bridge ops fused distributed)
+sources_in(core_sources simd kernels runtime runtime/* host op rules launch aten aten/* npu npu/*
+           trace distributed)
 add_library(core OBJECT ${core_sources})
 target_link_libraries(core PUBLIC torch::cpu)
 target_precompile_headers(core PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
@@ -71,7 +76,8 @@ function(add_extension name package)
   install(TARGETS ${name} DESTINATION ${package})
 endfunction()
 
-add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp)
+add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
+              csrc/python/testing.cpp)
 target_link_libraries(_C PRIVATE ${core_libraries} torch::python)
 
 add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)

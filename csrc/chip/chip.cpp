@@ -11,19 +11,6 @@
 namespace npu_sim::chip {
 namespace {
 
-using enum Modes;
-using enum DtypeLists;
-
-// clang-format off
-//                          name          modes            fp32   bf16   fp8    lists     pad status jit    rotary
-constexpr Family kTraining {"910",        kSaturationOnly, true,  false, false, kUnknown, 32, true,  true,  false};
-constexpr Family kInference{"310P",       kSaturationOnly, true,  false, false, kUnknown, 32, true,  true,  false};
-constexpr Family kEdge     {"310B",       kSaturationOnly, true,  true,  false, kUnknown, 32, false, false, false};
-constexpr Family kA2       {"A2",         kEither,         false, true,  false, kA2A3,    32, false, false, true};
-constexpr Family kA3       {"A3",         kEither,         false, true,  false, kA2A3,    32, false, false, true};
-constexpr Family kA5       {"A5",         kInfNanOnly,     false, true,  true,  kA950,    0,  false, false, false};
-// clang-format on
-
 constexpr std::string_view kPrefix = "Ascend";
 constexpr uint64_t k24GB = 24'000'000'000;
 
@@ -71,45 +58,54 @@ std::string choices() {
 
 }  // namespace
 
+const Family* find_family(std::string_view name) {
+  const auto* family = std::ranges::find(kFamilies, name, &Family::name);
+  if (family == kFamilies.end()) {
+    throw std::logic_error("There is no chip family " + std::string(name));
+  }
+  return family;
+}
+
 std::span<const Chip> all_chips() {
   constexpr auto kNone = std::nullopt;
+  const auto in = find_family;
   // Never destroyed: tensors and threads may outlive static destruction.
   // clang-format off
   static const auto* const chips = new std::vector<Chip>{
-      // name               id   family       cube   vector memory      L2
-      {"Ascend910PremiumA", 100, &kTraining,  32,    0,     kNone,      32},
-      {"Ascend910ProA",     101, &kTraining,  32,    0,     kNone,      32},
-      {"Ascend910A",        102, &kTraining,  32,    0,     kNone,      32},
-      {"Ascend910ProB",     103, &kTraining,  30,    0,     kNone,      32},
-      {"Ascend910B",        104, &kTraining,  30,    0,     kNone,      32},
-      {"Ascend310P1",       200, &kInference, 10,    8,     k24GB,      16},
-      {"Ascend310P2",       201, &kInference, kNone, kNone, kNone,      kNone},
-      {"Ascend310P3",       202, &kInference, 8,     7,     k24GB,      16},
-      {"Ascend310P4",       203, &kInference, kNone, kNone, kNone,      kNone},
-      {"Ascend310P5",       204, &kInference, 8,     7,     k24GB,      16},
-      {"Ascend310P7",       205, &kInference, 8,     7,     k24GB,      16},
-      {"Ascend910B1",       220, &kA2,        24,    48,    64 * kGiB,  192},
-      {"Ascend910B2",       221, &kA2,        24,    48,    64 * kGiB,  192},
-      {"Ascend910B2C",      222, &kA2,        24,    48,    64 * kGiB,  192},
-      {"Ascend910B3",       223, &kA2,        20,    40,    64 * kGiB,  192},
-      {"Ascend910B4",       224, &kA2,        20,    40,    32 * kGiB,  96},
-      {"Ascend910B4-1",     225, &kA2,        20,    40,    32 * kGiB,  168},
-      {"Ascend310B1",       240, &kEdge,      1,     1,     32 * kGiB,  4},
-      {"Ascend310B2",       241, &kEdge,      1,     1,     kNone,      4},
-      {"Ascend310B3",       242, &kEdge,      1,     1,     kNone,      4},
-      {"Ascend310B4",       243, &kEdge,      1,     1,     kNone,      4},
-      {"Ascend910_9391",    250, &kA3,        24,    48,    64 * kGiB,  192},
-      {"Ascend910_9392",    251, &kA3,        24,    48,    64 * kGiB,  192},
-      {"Ascend910_9381",    252, &kA3,        24,    48,    64 * kGiB,  192},
-      {"Ascend910_9382",    253, &kA3,        24,    48,    64 * kGiB,  192},
-      {"Ascend910_9372",    254, &kA3,        20,    40,    64 * kGiB,  192},
-      {"Ascend910_9362",    255, &kA3,        20,    40,    64 * kGiB,  168},
-      {"Ascend910_9363",    256, &kA3,        20,    40,    32 * kGiB,  168},
-      {"Ascend950",         260, &kA5,        32,    64,    128 * kGiB, 128},
-      {"Ascend950PR_9579",  260, &kA5,        28,    56,    128 * kGiB, 128},
-      {"Ascend950PR_9589",  260, &kA5,        32,    64,    128 * kGiB, 128},
-      {"Ascend950PR_9599",  260, &kA5,        36,    72,    128 * kGiB, 128},
-      {"Ascend950DT_9582",  260, &kA5,        32,    64,    96 * kGiB,  128},
+      // name               id   family      cube   vector memory      L2
+      {"Ascend910PremiumA", 100, in("910"),  32,    0,     kNone,      32},
+      {"Ascend910ProA",     101, in("910"),  32,    0,     kNone,      32},
+      {"Ascend910A",        102, in("910"),  32,    0,     kNone,      32},
+      {"Ascend910ProB",     103, in("910"),  30,    0,     kNone,      32},
+      {"Ascend910B",        104, in("910"),  30,    0,     kNone,      32},
+      {"Ascend310P1",       200, in("310P"), 10,    8,     k24GB,      16},
+      {"Ascend310P2",       201, in("310P"), kNone, kNone, kNone,      kNone},
+      {"Ascend310P3",       202, in("310P"), 8,     7,     k24GB,      16},
+      {"Ascend310P4",       203, in("310P"), kNone, kNone, kNone,      kNone},
+      {"Ascend310P5",       204, in("310P"), 8,     7,     k24GB,      16},
+      {"Ascend310P7",       205, in("310P"), 8,     7,     k24GB,      16},
+      {"Ascend910B1",       220, in("A2"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910B2",       221, in("A2"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910B2C",      222, in("A2"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910B3",       223, in("A2"),   20,    40,    64 * kGiB,  192},
+      {"Ascend910B4",       224, in("A2"),   20,    40,    32 * kGiB,  96},
+      {"Ascend910B4-1",     225, in("A2"),   20,    40,    32 * kGiB,  168},
+      {"Ascend310B1",       240, in("310B"), 1,     1,     32 * kGiB,  4},
+      {"Ascend310B2",       241, in("310B"), 1,     1,     kNone,      4},
+      {"Ascend310B3",       242, in("310B"), 1,     1,     kNone,      4},
+      {"Ascend310B4",       243, in("310B"), 1,     1,     kNone,      4},
+      {"Ascend910_9391",    250, in("A3"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910_9392",    251, in("A3"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910_9381",    252, in("A3"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910_9382",    253, in("A3"),   24,    48,    64 * kGiB,  192},
+      {"Ascend910_9372",    254, in("A3"),   20,    40,    64 * kGiB,  192},
+      {"Ascend910_9362",    255, in("A3"),   20,    40,    64 * kGiB,  168},
+      {"Ascend910_9363",    256, in("A3"),   20,    40,    32 * kGiB,  168},
+      {"Ascend950",         260, in("A5"),   32,    64,    128 * kGiB, 128},
+      {"Ascend950PR_9579",  260, in("A5"),   28,    56,    128 * kGiB, 128},
+      {"Ascend950PR_9589",  260, in("A5"),   32,    64,    128 * kGiB, 128},
+      {"Ascend950PR_9599",  260, in("A5"),   36,    72,    128 * kGiB, 128},
+      {"Ascend950DT_9582",  260, in("A5"),   32,    64,    96 * kGiB,  128},
   };
   // clang-format on
   return *chips;

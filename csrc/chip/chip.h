@@ -1,6 +1,7 @@
 // The capability table: what each Ascend chip is and can do. docs/chips.md gives the sources.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -14,21 +15,33 @@ inline constexpr uint64_t kGiB = uint64_t{1} << 30;
 
 enum class Modes : uint8_t { kSaturationOnly, kEither, kInfNanOnly };
 
-// Which column of op_dtypes.tsv holds for a family.
-enum class DtypeLists : uint8_t { kUnknown, kA2A3, kA950 };
-
 struct Family {
   std::string_view name;
   Modes modes;
   bool saturates_fp32;
   bool bf16;
   bool fp8;
-  DtypeLists dtype_lists;
   uint32_t allocation_padding;  // Bytes that torch_npu adds to a request before rounding it.
   bool float_status_in_place;   // npu_get_float_status fills its argument.
   bool jit_compile_default;
-  bool limits_rotary_sizes;
 };
+
+// clang-format off
+inline constexpr std::array kFamilies{
+    //     name    modes                   fp32   bf16   fp8    pad status jit
+    Family{"910",  Modes::kSaturationOnly, true,  false, false, 32, true,  true},
+    Family{"310P", Modes::kSaturationOnly, true,  false, false, 32, true,  true},
+    Family{"310B", Modes::kSaturationOnly, true,  true,  false, 32, false, false},
+    Family{"A2",   Modes::kEither,         false, true,  false, 32, false, false},
+    Family{"A3",   Modes::kEither,         false, true,  false, 32, false, false},
+    Family{"A5",   Modes::kInfNanOnly,     false, true,  true,  0,  false, false},
+};
+// clang-format on
+
+inline size_t index_of(const Family& family) { return &family - kFamilies.data(); }
+
+// Throws std::logic_error for an unknown name.
+const Family* find_family(std::string_view name);
 
 // An empty optional is a figure that no source gives.
 struct Chip {

@@ -125,9 +125,11 @@ bool parse_switch(std::string_view typed, std::string_view setting) {
 }
 
 int read_visible_cards(const Environment& environment) {
-  const int installed = read(environment, "NPU_SIM_DEVICES", parse_card_count).value_or(1);
+  const auto installed = read(environment, "NPU_SIM_DEVICES", parse_card_count);
   const char* list = environment("ASCEND_RT_VISIBLE_DEVICES");
-  return list == nullptr ? installed : count_visible(list, installed);
+  // A program that names its cards was written for a machine that has them.
+  return list == nullptr ? installed.value_or(1)
+                         : count_visible(list, installed.value_or(kMaxCards));
 }
 
 Settings read_settings(const Environment& environment) {

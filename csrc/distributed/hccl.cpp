@@ -1,168 +1,99 @@
 #include "distributed/hccl.h"
 
-#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 
-#include "distributed/torch_compat.h"
-#include "distributed/work.h"
-#include "host/alias.h"
+#include <map>
+#include <numeric>
+
+#include "compat/distributed.h"
+#include "distributed/collective.h"
 #include "host/scope.h"
-#include "policy/refusal.h"
-#include "policy/result_rule.h"
+#include "runtime/fork_safe_mutex.h"
 
 namespace npu_sim::distributed {
 namespace {
 
 using at::Tensor;
+using c10d::OpType;
 using c10d::ReduceOp;
-using Tensors = std::vector<Tensor>;
+using runtime::Queue;
 using TensorLists = std::vector<Tensors>;
 
-Tensor on_host(const Tensor& tensor) {
+constexpr int kCollectiveTag = INT32_MAX;
+
+// From this size on, among three ranks or more, it pays for each to reduce only its own share.
+constexpr size_t kSharedReductionBytes = size_t{1} << 16;
+
+const Tensor& on_card(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_privateuseone(), "hccl expects npu tensors, but got one on ",
               tensor.device());
-  return host::alias(tensor, /*written=*/true);
+  return tensor;
 }
 
-// Gloo reads the memory of these as one block, whatever their strides say.
-Tensor block_on_host(const Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be contiguous");
-  return on_host(tensor).as_strided({tensor.numel()}, {1});
+const Tensor& contiguous(const Tensor& tensor) {
+  TORCH_CHECK(on_card(tensor).is_contiguous(tensor.suggest_memory_format()),
+              "Tensors must be contiguous");
+  return tensor;
 }
 
-Tensor flat_on_host(const Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_contiguous(), "Tensors must be contiguous");
-  return block_on_host(tensor);
+Tensor flat(const Tensor& tensor) {
+  return contiguous(tensor).detach().as_strided({tensor.numel()}, {1});
 }
 
-// As bytes, so that dtypes unknown to Gloo can be moved.
-Tensor bytes_on_host(const Tensor& tensor) { return block_on_host(tensor).view(at::kByte); }
-
-template <class Item, class Convert>
-auto each(const std::vector<Item>& items, const Convert& convert) {
-  std::vector<std::decay_t<decltype(convert(items[0]))>> converted;
-  std::ranges::transform(items, std::back_inserter(converted), convert);
-  return converted;
+const Tensor& only(const Tensors& tensors) {
+  TORCH_CHECK(tensors.size() == 1, "hccl takes one tensor per call, but got ", tensors.size());
+  return on_card(tensors[0]);
 }
 
-TensorLists lists_on_host(const TensorLists& lists) {
-  return each(lists, [](const Tensors& list) { return each(list, on_host); });
+std::string reduction_name(const char* collective, const ReduceOp& op, const Tensor& values) {
+  constexpr std::array kNames{"SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"};
+  TORCH_CHECK_NOT_IMPLEMENTED(op.op_ < kNames.size(), "hccl: PREMUL_SUM is not simulated.");
+  TORCH_CHECK(op.op_ != ReduceOp::AVG || values.is_floating_point(),
+              "ReduceOp.AVG needs a floating point tensor");
+  TORCH_CHECK(op.op_ < ReduceOp::BAND || !values.is_floating_point(), "Cannot use ReduceOp.",
+              kNames[op.op_], " with non-integral dtype");
+  return c10::str(collective, "(", kNames[op.op_], ")");
 }
 
-// A reduction over the ranks of one flat host tensor, under the chip's rules.
-class Reduction {
- public:
-  Reduction(const Tensor& on_card, Tensor values, ReduceOp op, int ranks)
-      : buffer{std::move(values)},
-        host_op(op == ReduceOp::AVG ? ReduceOp(ReduceOp::SUM) : op),
-        divisor_(op == ReduceOp::AVG ? ranks : 1),
-        card_(on_card.device().index()) {
-    static const policy::OpTraits traits("c10d::all_reduce", /*is_pointwise=*/true);
-    const runtime::Rules& rules = runtime::rules();
-    TORCH_CHECK(divisor_ == 1 || on_card.is_floating_point(),
-                "ReduceOp.AVG needs a floating point tensor");
-    policy::Inspection inspection;
-    inspection.add_dtype_argument(on_card.scalar_type());
-    inspection.enforce(traits, rules);
-    if (policy::ResultRule::needed(rules)) {
-      const host::Scope scope(card_);
-      rule_ = std::make_shared<policy::ResultRule>(traits, rules, card_);
-      rule_->add_operand(buffer[0], /*overwritten=*/true);
-    }
-  }
-
-  // Once Gloo has reduced the buffer.
-  void finish() const {
-    const host::Scope scope(card_);
-    if (divisor_ != 1) {
-      buffer[0].div_(divisor_);
-    }
-    if (rule_ != nullptr) {
-      rule_->apply(buffer[0]);
-    }
-  }
-
-  Tensors buffer;
-  ReduceOp host_op;
-
- private:
-  int divisor_;
-  c10::DeviceIndex card_;
-  std::shared_ptr<policy::ResultRule> rule_;
-};
+std::vector<std::weak_ptr<Queue>>& all_collective_queues() {
+  static auto* const queues = new std::vector<std::weak_ptr<Queue>>;
+  return *queues;
+}
 
 class Hccl final : public c10d::Backend {
  public:
   explicit Hccl(c10::intrusive_ptr<Backend> gloo)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
+      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {
+    const std::scoped_lock lock(runtime::fork_safe_mutex<Hccl>());
+    std::erase_if(all_collective_queues(), std::mem_fn(&std::weak_ptr<Queue>::expired));
+    all_collective_queues().push_back(queue_);
+  }
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class's signature.
   const std::string getBackendName() const override { return "hccl"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
   void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
   void abort() override { gloo_->abort(); }
-  void shutdown() override { gloo_->shutdown(); }
+  void shutdown() override {
+    queue_->drain();
+    gloo_->shutdown();
+  }
 
-  WorkPtr barrier(const c10d::BarrierOptions& options) override { return gloo_->barrier(options); }
+  WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    return move(OpType::BARRIER, "barrier", options, nothing(), nothing(), {});
+  }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    Tensors host = each(tensors, bytes_on_host);
-    return on_device(gloo_->broadcast(host, options), tensors);
-  }
-
-  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    TORCH_CHECK(tensors.size() == 1, "hccl reduces one tensor per call");
-    return all_reduce(tensors, block_on_host(tensors[0]), options, [](const Tensor&) {});
-  }
-
-  WorkPtr allreduce_coalesced(Tensors& tensors,
-                              const c10d::AllreduceCoalescedOptions& options) override {
-    const Tensors parts = each(tensors, block_on_host);
-    return all_reduce(tensors, at::cat(parts), options, [parts](const Tensor& reduced) {
-      int64_t start = 0;
-      for (const Tensor& part : parts) {
-        part.copy_(reduced.narrow(0, std::exchange(start, start + part.numel()), part.numel()));
-      }
-    });
-  }
-
-  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    TORCH_CHECK(tensors.size() == 1, "hccl reduces one tensor per call");
-    // Gloo uses the other ranks' tensors as scratch.
-    const bool is_root = options.rootRank == getRank();
-    const Tensor values = block_on_host(tensors[0]);
-    Reduction reduction(tensors[0], is_root ? values : values.clone(), options.reduceOp, getSize());
-    c10d::ReduceOptions host_options = options;
-    host_options.reduceOp = reduction.host_op;
-    const WorkPtr work = gloo_->reduce(reduction.buffer, host_options);
-    return is_root ? on_device(work, tensors, [reduction] { reduction.finish(); })
-                   : on_device(work, tensors);
-  }
-
-  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
-                         const c10d::ReduceScatterOptions& options) override {
-    TORCH_CHECK(outputs.size() == 1 && inputs.size() == 1 && std::ssize(inputs[0]) == getSize(),
-                "reduce_scatter needs one input per rank");
-    return reduce_and_keep(outputs, {each(inputs[0], flat_on_host)}, options);
-  }
-
-  WorkPtr NPU_SIM_REDUCE_SCATTER_SINGLE(Tensor& output, Tensor& input,
-                                        const c10d::ReduceScatterOptions& options) override {
-    Tensors outputs{output};
-    Tensors inputs{input};
-    return NPU_SIM_REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, options);
-  }
-
-  WorkPtr NPU_SIM_REDUCE_SCATTER_SINGLE_COALESCED(
-      Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override {
-    return reduce_and_keep(
-        outputs, each(inputs, [&](const Tensor& input) { return shares_of(input); }), options);
+    const Tensor& tensor = contiguous(only(tensors));
+    return move(OpType::BROADCAST, c10::str("broadcast from rank ", options.rootRank), options,
+                options.rootRank == rank_ ? Tensors(size_, tensor) : nothing(),
+                at_rank(options.rootRank, tensor), tensors);
   }
 
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
-    TensorLists host_outputs = lists_on_host(outputs);
-    Tensors host_inputs = each(inputs, on_host);
-    return on_device(gloo_->allgather(host_outputs, host_inputs, options), outputs.at(0));
+    return move(OpType::ALLGATHER, "all_gather", options, Tensors(size_, contiguous(only(inputs))),
+                per_rank(outputs), outputs[0]);
   }
 
   WorkPtr NPU_SIM_ALL_GATHER_SINGLE(Tensor& output, Tensor& input,
@@ -174,129 +105,226 @@ class Hccl final : public c10d::Backend {
 
   WorkPtr NPU_SIM_ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
-    Tensors host_outputs = each(outputs, flat_on_host);
-    Tensors host_inputs =
-        each(inputs, [](const Tensor& input) { return on_host(input).flatten().contiguous(); });
-    return on_device(
-        outputs.size() == 1
-            ? gloo_->NPU_SIM_ALL_GATHER_SINGLE(host_outputs[0], host_inputs.at(0), options)
-            : gloo_->NPU_SIM_ALL_GATHER_SINGLE_COALESCED(host_outputs, host_inputs, options),
-        outputs);
+    const auto work = start(OpType::_ALLGATHER_BASE, outputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      TORCH_CHECK(outputs.at(i).numel() == inputs[i].numel() * size_ &&
+                      outputs[i].dtype() == inputs[i].dtype(),
+                  "The output of all_gather_into_tensor must have the input's dtype, and its size "
+                  "times the world size");
+      work->add_exchange(with_all("all_gather_into_tensor", options),
+                         Tensors(size_, contiguous(inputs[i])),
+                         flat(outputs[i]).tensor_split(size_));
+    }
+    return work->submit(*queue_, options.asyncOp);
   }
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override {
-    TensorLists host_outputs = lists_on_host(outputs);
-    Tensors host_inputs =
-        each(inputs, [](const Tensor& input) { return on_host(input).contiguous(); });
-    return on_device(gloo_->gather(host_outputs, host_inputs, options),
-                     outputs.empty() ? Tensors() : outputs[0]);
+    const bool is_root = options.rootRank == rank_;
+    return move(OpType::GATHER, c10::str("gather to rank ", options.rootRank), options,
+                at_rank(options.rootRank, only(inputs)), is_root ? per_rank(outputs) : nothing(),
+                outputs.empty() ? Tensors() : outputs[0]);
   }
 
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
                   const c10d::ScatterOptions& options) override {
-    Tensors host_outputs = each(outputs, flat_on_host);
-    TensorLists host_inputs =
-        each(inputs, [](const Tensors& list) { return each(list, flat_on_host); });
-    return on_device(gloo_->scatter(host_outputs, host_inputs, options), outputs);
+    return move(OpType::SCATTER, c10::str("scatter from rank ", options.rootRank), options,
+                options.rootRank == rank_ ? per_rank(inputs) : nothing(),
+                at_rank(options.rootRank, only(outputs)), outputs);
   }
 
   WorkPtr NPU_SIM_ALL_TO_ALL_SINGLE(Tensor& output, Tensor& input,
                                     std::vector<int64_t>& output_splits,
                                     std::vector<int64_t>& input_splits,
                                     const c10d::AllToAllOptions& options) override {
-    Tensor host_output = on_host(output);
-    Tensor host_input = on_host(input);
-    return on_device(gloo_->NPU_SIM_ALL_TO_ALL_SINGLE(host_output, host_input, output_splits,
-                                                      input_splits, options),
-                     {output});
+    const auto split = [&](const Tensor& tensor, const std::vector<int64_t>& sizes) {
+      c10d::checkSplitSizes(sizes, on_card(tensor), size_);
+      return sizes.empty() ? tensor.detach().tensor_split(size_)
+                           : tensor.detach().split_with_sizes(sizes);
+    };
+    return move(OpType::ALLTOALL_BASE, "all_to_all_single", options, split(input, input_splits),
+                split(output, output_splits), {output});
   }
 
-  // Gloo's list form needs tensors of one size.
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
-    const Tensors parts = each(outputs, flat_on_host);
-    auto output_splits = each(outputs, std::mem_fn(&Tensor::numel));
-    auto input_splits = each(inputs, std::mem_fn(&Tensor::numel));
-    Tensor sent = at::cat(each(inputs, flat_on_host));
-    Tensor received = at::cat(parts);
-    return on_device(
-        gloo_->NPU_SIM_ALL_TO_ALL_SINGLE(received, sent, output_splits, input_splits, options),
-        outputs, [=] {
-          const Tensors pieces = received.split_with_sizes(output_splits);
-          for (size_t i = 0; i < parts.size(); ++i) {
-            parts[i].copy_(pieces[i]);
-          }
-        });
+    return move(OpType::ALLTOALL, "all_to_all", options, per_rank({inputs}), per_rank({outputs}),
+                outputs);
+  }
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    const auto work = start(OpType::ALLREDUCE, tensors);
+    for (const Tensor& tensor : tensors) {
+      const Tensor values = flat(tensor);
+      const Exchange exchange = with_all(
+          c10::str(reduction_name("all_reduce", options.reduceOp, values), " of ", values.numel()),
+          options);
+      // A saturated share would not tell the other ranks to set their overflow flags.
+      if (size_ <= 2 || values.nbytes() < kSharedReductionBytes || runtime::rules().saturate) {
+        add_reduction(*work, exchange, Tensors(size_, values), values, options.reduceOp);
+      } else {
+        const Tensors shares = values.tensor_split(size_);
+        add_reduction(*work, exchange, shares, shares[rank_], options.reduceOp);
+        work->add_exchange(exchange, Tensors(size_, shares[rank_]), shares);
+      }
+    }
+    return work->submit(*queue_, options.asyncOp);
+  }
+
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    return allreduce(tensors, options);
+  }
+
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    const Tensor values = flat(only(tensors));
+    const Tensors sent = at_rank(options.rootRank, values);
+    const auto work = start(OpType::REDUCE, tensors);
+    add_reduction(*work,
+                  with_all(c10::str(reduction_name("reduce", options.reduceOp, values), " to rank ",
+                                    options.rootRank),
+                           options),
+                  sent, options.rootRank == rank_ ? values : values.new_empty({0}),
+                  options.reduceOp);
+    return work->submit(*queue_, options.asyncOp);
+  }
+
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override {
+    Tensors shares = per_rank(inputs);
+    std::ranges::transform(shares, shares.begin(),
+                           [](const Tensor& share) { return share.detach().reshape(-1); });
+    return reduce_shares({only(outputs)}, {shares}, options);
+  }
+
+  WorkPtr NPU_SIM_REDUCE_SCATTER_SINGLE(Tensor& output, Tensor& input,
+                                        const c10d::ReduceScatterOptions& options) override {
+    Tensors outputs{output};
+    Tensors inputs{input};
+    return NPU_SIM_REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, options);
+  }
+
+  WorkPtr NPU_SIM_REDUCE_SCATTER_SINGLE_COALESCED(
+      Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override {
+    TensorLists shares;
+    for (const Tensor& input : inputs) {
+      TORCH_CHECK(input.numel() % size_ == 0, "The input of reduce_scatter has ", input.numel(),
+                  " elements, which ", size_, " ranks cannot share equally");
+      shares.push_back(flat(input).tensor_split(size_));
+    }
+    return reduce_shares(outputs, shares, options);
   }
 
   WorkPtr send(Tensors& tensors, int rank, int tag) override {
-    Tensors host = each(tensors, flat_on_host);
-    return on_device(gloo_->send(host, rank, tag), tensors);
+    return with_one(OpType::SEND, tensors, rank, tag);
   }
-
   WorkPtr recv(Tensors& tensors, int rank, int tag) override {
-    Tensors host = each(tensors, flat_on_host);
-    return on_device(gloo_->recv(host, rank, tag), tensors);
+    return with_one(OpType::RECV, tensors, rank, tag);
   }
-
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
-    Tensors host = each(tensors, flat_on_host);
-    return on_device(gloo_->recvAnysource(host, tag), tensors);
+    return with_one(OpType::RECVANYSOURCE, tensors, kAnyRank, tag);
   }
 
  private:
-  template <class Options>
-  WorkPtr all_reduce(const Tensors& results, Tensor values, const Options& options,
-                     std::function<void(const Tensor&)> deliver) {
-    Reduction reduction(results.at(0), std::move(values), options.reduceOp, getSize());
-    c10d::AllreduceOptions host_options;
-    host_options.reduceOp = reduction.host_op;
-    host_options.timeout = options.timeout;
-    WorkPtr work = gloo_->allreduce(reduction.buffer, host_options);
-    return on_device(std::move(work), results, [reduction, deliver = std::move(deliver)] {
-      reduction.finish();
-      deliver(reduction.buffer[0]);
-    });
+  c10::intrusive_ptr<Collective> start(OpType type, const Tensors& results) const {
+    return c10::make_intrusive<Collective>(gloo_, type, results);
   }
 
-  Tensors shares_of(const Tensor& input) const {
-    TORCH_CHECK(input.numel() % getSize() == 0, "The input of reduce_scatter has ", input.numel(),
-                " elements, which ", getSize(), " ranks cannot share equally");
-    return flat_on_host(input).tensor_split(getSize());
+  template <class CallOptions>
+  Exchange with_all(std::string purpose, const CallOptions& options) const {
+    std::vector<int> peers(size_);
+    std::iota(peers.begin(), peers.end(), 0);
+    return {std::move(purpose), std::move(peers), kCollectiveTag, options.timeout};
   }
 
-  // Reduces every share, and keeps this rank's. shares[i] holds one tensor per rank for outputs[i].
-  WorkPtr reduce_and_keep(const Tensors& outputs, const TensorLists& shares,
-                          const c10d::ReduceScatterOptions& options) {
-    Tensors all;
-    std::vector<std::pair<Tensor, int64_t>> kept;
-    int64_t start = 0;
+  Tensors nothing() const { return Tensors(size_, at::empty({0})); }
+
+  Tensors at_rank(int64_t rank, const Tensor& tensor) const {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "Invalid root rank: ", rank);
+    Tensors tensors = nothing();
+    tensors[rank] = tensor;
+    return tensors;
+  }
+
+  Tensors per_rank(const TensorLists& lists) const {
+    TORCH_CHECK(lists.size() == 1 && std::ssize(lists[0]) == size_, "hccl needs a list of ", size_,
+                " tensors, one per rank");
+    std::ranges::for_each(lists[0], on_card);
+    return lists[0];
+  }
+
+  template <class CallOptions>
+  WorkPtr move(OpType type, std::string purpose, const CallOptions& options, const Tensors& sent,
+               const Tensors& received, const Tensors& results) {
+    const auto work = start(type, results);
+    work->add_exchange(with_all(std::move(purpose), options), sent, received);
+    return work->submit(*queue_, options.asyncOp);
+  }
+
+  // Sends each rank its share, and reduces those of this rank into `output`.
+  void add_reduction(Collective& work, const Exchange& exchange, const Tensors& shares,
+                     const Tensor& output, const ReduceOp& op) const {
+    const host::Scope from_the_pool(output.device().index());
+    Tensors parts;
+    for (int rank = 0; rank < size_; ++rank) {
+      parts.push_back(rank == rank_ ? shares[rank]
+                                    : at::empty({output.numel()}, output.scalar_type()));
+    }
+    work.add_exchange(exchange, shares, parts);
+    work.add_reduction(output, output.numel() == 0 ? Tensors{output} : parts, op);
+  }
+
+  WorkPtr reduce_shares(const Tensors& outputs, const TensorLists& shares,
+                        const c10d::ReduceScatterOptions& options) {
+    const auto work = start(OpType::REDUCE_SCATTER, outputs);
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const Tensor& own = shares.at(i).at(getRank());
+      const Tensor& own = shares.at(i)[rank_];
       TORCH_CHECK(own.numel() == outputs[i].numel() && own.dtype() == outputs[i].dtype(),
                   "The output of reduce_scatter must match this rank's share in size and dtype");
-      for (const Tensor& share : shares[i]) {
-        if (&share == &own) {
-          kept.emplace_back(flat_on_host(outputs[i]), start);
-        }
-        start += all.emplace_back(share).numel();
-      }
+      add_reduction(*work,
+                    with_all(reduction_name("reduce_scatter", options.reduceOp, own), options),
+                    shares[i], flat(outputs[i]), options.reduceOp);
     }
-    return all_reduce(outputs, at::cat(all), options, [kept](const Tensor& reduced) {
-      for (const auto& [output, offset] : kept) {
-        output.copy_(reduced.narrow(0, offset, output.numel()));
-      }
-    });
+    return work->submit(*queue_, options.asyncOp);
+  }
+
+  // Only messages of one direction, peer and tag wait for each other.
+  WorkPtr with_one(OpType type, const Tensors& tensors, int peer, int tag) {
+    TORCH_CHECK_VALUE(peer != rank_, "hccl cannot send to or receive from the rank itself");
+    TORCH_CHECK_VALUE(tag >= 0 && tag != kCollectiveTag, "Invalid tag: ", tag);
+    const Tensors own{contiguous(only(tensors))};
+    const auto work = start(type, tensors);
+    work->add_exchange({"send", {peer}, tag, kNoTimeout}, type == OpType::SEND ? own : Tensors(),
+                       type == OpType::SEND ? Tensors() : own);
+    std::shared_ptr<Queue> queue;
+    {
+      const std::scoped_lock lock(runtime::fork_safe_mutex<Hccl>());
+      std::erase_if(channels_, [](const auto& channel) { return channel.second.expired(); });
+      std::weak_ptr<Queue>& channel = channels_[{type, peer, tag}];
+      queue = channel.lock();
+      channel = queue = queue ? queue : std::make_shared<Queue>();
+    }
+    return work->submit(*queue, /*async=*/true);
   }
 
   c10::intrusive_ptr<Backend> gloo_;
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+  std::map<std::tuple<OpType, int, int>, std::weak_ptr<Queue>> channels_;
 };
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_hccl_backend(c10::intrusive_ptr<c10d::Backend> gloo) {
   return c10::make_intrusive<Hccl>(std::move(gloo));
+}
+
+void finish_collectives() {
+  for (const std::weak_ptr<Queue>& group : std::vector(all_collective_queues())) {
+    if (const auto queue = group.lock()) {
+      queue->drain();
+    }
+  }
+  Queue::stop_all();
 }
 
 }  // namespace npu_sim::distributed

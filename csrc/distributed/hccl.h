@@ -4,7 +4,10 @@
 
 namespace npu_sim::distributed {
 
-// The "hccl" backend: it hands host aliases of device tensors to `gloo`.
+// The "hccl" backend. `gloo` carries its messages.
 c10::intrusive_ptr<c10d::Backend> make_hccl_backend(c10::intrusive_ptr<c10d::Backend> gloo);
+
+// Lets every collective finish, and then stops our threads. Call it before Python shuts down.
+void finish_collectives();
 
 }  // namespace npu_sim::distributed

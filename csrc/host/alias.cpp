@@ -2,11 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/NestedTensorImpl.h>
+#include <ATen/ops/_efficientzerotensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 
-#include "runtime/allocator.h"
+#include <span>
+
 #include "runtime/device.h"
+#include "runtime/memory/allocator.h"
 
 namespace npu_sim::host {
 namespace {
@@ -34,13 +37,14 @@ at::Tensor empty_tensor_on(c10::Storage storage, c10::DispatchKeySet keys) {
 void check_has_memory(const at::Tensor& tensor) {
   const size_t held = storage_of(*tensor.unsafeGetTensorImpl()).nbytes();
   if (tensor.is_nested() ||
-      (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <= held) {
+      (tensor.is_contiguous() &&
+       (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <= held)) {
     return;
   }
   const size_t needed = at::detail::computeStorageNbytes(
       tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  TORCH_CHECK(needed <= held, "A tensor of shape ", tensor.sizes(), " needs ", needed,
-              " bytes, but its storage was resized to ", held, ".");
+  TORCH_CHECK(needed <= held || tensor.numel() == 0, "A tensor of shape ", tensor.sizes(),
+              " needs ", needed, " bytes, but its storage was resized to ", held, ".");
 }
 
 // Asking for a mutable pointer gives copy-on-write memory its own copy.
@@ -83,6 +87,11 @@ void copy_view(c10::TensorImpl& to, const c10::TensorImpl& from) {
   to._set_neg(from.is_neg());
 }
 
+// A ZeroTensor has a size and no memory, so its twin on another device has none either.
+at::Tensor zero_tensor_like(const at::Tensor& tensor, c10::Device device) {
+  return at::_efficientzerotensor(tensor.sizes(), tensor.options().device(device));
+}
+
 // `like`, but on another storage and so perhaps another device.
 at::Tensor view_on(const c10::Storage& storage, const at::Tensor& like) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey({}, {}, storage.device()));
@@ -105,6 +114,9 @@ at::Tensor view_on(const c10::Storage& storage, const at::Tensor& like) {
 at::Tensor alias(const at::Tensor& tensor, bool written) {
   if (!tensor.defined() || !tensor.is_privateuseone()) {
     return tensor;
+  }
+  if (tensor._is_zerotensor()) {
+    return zero_tensor_like(tensor, c10::kCPU);
   }
   check_has_memory(tensor);
   const c10::Storage storage = empty_cpu_storage();
@@ -139,6 +151,9 @@ Aliases::Slot* Aliases::find(const void* impl) {
 }
 
 at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
+  if (tensor._is_zerotensor()) [[unlikely]] {
+    return zero_tensor_like(tensor, c10::kCPU);
+  }
   check_has_memory(tensor);
   c10::TensorImpl* source = tensor.unsafeGetTensorImpl();
   c10::StorageImpl& device_storage = storage_of(*source);
@@ -175,34 +190,36 @@ at::Tensor Aliases::borrow(const at::Tensor& tensor, bool written) {
 }
 
 void Aliases::write_back() {
-  for (size_t i = 0; i < used_; ++i) {
-    if (slots_[i].written) {
-      write_back(slots_[i]);
+  // All memory is charged first, so that running out of it changes no tensor.
+  c10::SmallVector<std::pair<Slot*, c10::DataPtr>, 2> grown;
+  for (Slot& slot : std::span(slots_.data(), used_)) {
+    c10::StorageImpl& host = storage_of(*slot.tensor.unsafeGetTensorImpl());
+    const c10::StorageImpl& device = storage_of(*slot.source);
+    const auto shares_host = [&](const auto& other) {
+      return other.first->tensor.is_alias_of(slot.tensor);
+    };
+    if (!slot.written || host.data() == device.data() || std::ranges::any_of(grown, shares_host)) {
+      continue;
     }
-  }
-}
-
-void Aliases::write_back(Slot& slot) {
-  const c10::TensorImpl& alias = *slot.tensor.unsafeGetTensorImpl();
-  c10::StorageImpl& host = storage_of(alias);
-  c10::StorageImpl& device = storage_of(*slot.source);
-  if (host.data() != device.data()) {
-    const size_t bytes = host.nbytes();
+    // If the kernel gave the alias another storage, that is not ours to take.
     const c10::DeviceIndex card = device.device().index();
-    const Slot& owner = *find(&device);
-    if (&host == owner.storage.unsafeGetStorageImpl()) {
-      device.set_data_ptr(runtime::move_to_card(host.mutable_data_ptr(), bytes, card));
-      device.set_nbytes(bytes);
-      point_at(host, device, /*written=*/true);
-    } else {
-      // The kernel gave the alias another storage, which is not ours to take.
-      device.set_data_ptr(runtime::card_allocator(card)->clone(host.data(), bytes));
-      device.set_nbytes(bytes);
-      point_at(*owner.storage.unsafeGetStorageImpl(), device, /*written=*/true);
+    grown.emplace_back(&slot,
+                       &host == find(&device)->storage.unsafeGetStorageImpl()
+                           ? runtime::move_to_card(host.mutable_data_ptr(), host.nbytes(), card)
+                           : runtime::card_allocator(card)->clone(host.data(), host.nbytes()));
+  }
+  for (auto& [slot, memory] : grown) {
+    c10::StorageImpl& device = storage_of(*slot->source);
+    device.set_data_ptr(std::move(memory));
+    device.set_nbytes(slot->tensor.storage().nbytes());
+    point_at(*find(&device)->storage.unsafeGetStorageImpl(), device, /*written=*/true);
+  }
+  for (const Slot& slot : std::span(slots_.data(), used_)) {
+    if (slot.written) {
+      copy_geometry(*slot.source, *slot.tensor.unsafeGetTensorImpl());
+      slot.source->_set_conj(slot.tensor.is_conj());
     }
   }
-  copy_geometry(*slot.source, alias);
-  slot.source->_set_conj(alias.is_conj());
 }
 
 at::Tensor Aliases::adopt(at::Tensor result, c10::DeviceIndex card) {
@@ -213,6 +230,9 @@ at::Tensor Aliases::adopt(at::Tensor result, c10::DeviceIndex card) {
       result.layout() == c10::kStrided && !result.is_quantized(),
       "The npu simulator supports only dense (strided) tensors, but this op makes a ",
       result.is_quantized() ? "quantized" : c10::str(result.layout()), " one. Run it on the CPU.");
+  if (result._is_zerotensor()) [[unlikely]] {
+    return zero_tensor_like(result, {runtime::kNpu, card});
+  }
   c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
   c10::StorageImpl& storage = storage_of(impl);
   const size_t bytes = storage.nbytes();

@@ -41,7 +41,6 @@ class Aliases {
 
   Slot& take_slot();
   [[nodiscard]] Slot* find(const void* impl);
-  void write_back(Slot& slot);
 
   std::vector<Slot> slots_;
   size_t used_ = 0;

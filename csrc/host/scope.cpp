@@ -2,8 +2,8 @@
 
 #include <c10/core/CPUAllocator.h>
 
-#include "runtime/allocator.h"
-#include "runtime/host_memory.h"
+#include "runtime/memory/allocator.h"
+#include "runtime/memory/host_memory.h"
 
 namespace npu_sim::host {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 thread_local c10::DeviceIndex served_card = -1;
 
 // A kernel's scratch is not device memory, and results are charged only once they exist. But a
-// request this large that the card has no room for is refused before it can exhaust the host.
+// request this large is looked at before it can exhaust the host.
 constexpr size_t kCheckedBytes = size_t{1} << 30;
 
 // Outside a Scope it is the allocator that it replaced.
@@ -22,7 +22,7 @@ class CpuAllocator final : public c10::Allocator {
       return original->allocate(bytes);
     }
     if (bytes >= kCheckedBytes) {
-      runtime::check_room(bytes, served_card);
+      runtime::check_host_request(bytes, served_card);
     }
     return runtime::allocate_host_memory(bytes);
   }
@@ -53,7 +53,5 @@ Scope::Scope(c10::DeviceIndex card)
                       c10::autocast_dispatch_keyset) {}
 
 Scope::~Scope() { served_card = outer_card_; }
-
-c10::DeviceIndex Scope::card() { return served_card; }
 
 }  // namespace npu_sim::host

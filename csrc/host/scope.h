@@ -14,9 +14,6 @@ class Scope {
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 
-  // The card of the innermost scope.
-  static c10::DeviceIndex card();
-
  private:
   c10::DeviceIndex outer_card_;
   c10::impl::ExcludeDispatchKeyGuard below_autograd_;

@@ -3,14 +3,14 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "bridge/registration.h"
 #include "distributed/hccl.h"
 #include "host/alias.h"
+#include "launch/install.h"
+#include "python/testing.h"
 #include "python/trace.h"
-#include "runtime/allocator.h"
 #include "runtime/device.h"
 #include "runtime/generator.h"
-#include "runtime/host_memory.h"
+#include "runtime/memory/allocator.h"
 #include "runtime/overflow_flag.h"
 #include "runtime/rules.h"
 
@@ -34,6 +34,8 @@ void bind_rules(py::module_& module) {
       .def_readonly("capacity", &Rules::capacity);
   def(module, "rules", [] { return runtime::rules(); });
   def(module, "is_initialized", [] { return runtime::is_initialized(); });
+  def(module, "init", [] { runtime::mark_in_use(); });
+  def(module, "in_bad_fork", [] { return runtime::in_bad_fork(); });
   def(module, "card_count", [] { return runtime::card_count(); });
 
   using Override = std::optional<runtime::ChipOverride>;
@@ -72,18 +74,20 @@ void bind_cards(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  bridge::register_remaining_ops();
+  launch::install();
   bind_rules(module);
   bind_cards(module);
   bind_trace(module);
   def(module, "host_alias",
       [](const at::Tensor& tensor) { return host::alias(tensor, /*written=*/false); });
   module.def("make_hccl_backend", distributed::make_hccl_backend);
-
-  // For tests.
-  module.def("cpu_kernel_calls", bridge::cpu_kernel_calls);
-  module.def("cached_host_bytes", runtime::cached_host_bytes);
-  module.def("fail_allocation_after", runtime::fail_allocation_after);
+  py::module_::import("atexit").attr("register")(py::cpp_function([] {
+    const py::gil_scoped_release unlocked;
+    if (!runtime::in_bad_fork()) {
+      distributed::finish_collectives();
+    }
+  }));
+  bind_testing(module);
 }
 
 }  // namespace npu_sim::python

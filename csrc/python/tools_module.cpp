@@ -2,7 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "chip/op_dtypes.h"
 #include "chip/settings.h"
 
 namespace py = pybind11;
@@ -20,9 +19,6 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly(
           "has_inf_nan_mode",
           [](const chip::Family& f) { return f.modes != chip::Modes::kSaturationOnly; })
-      .def_property_readonly(
-          "has_dtype_lists",
-          [](const chip::Family& f) { return f.dtype_lists != chip::DtypeLists::kUnknown; })
       .def_readonly("saturates_fp32", &chip::Family::saturates_fp32)
       .def_readonly("bf16", &chip::Family::bf16)
       .def_readonly("fp8", &chip::Family::fp8)
@@ -38,15 +34,8 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("memory", &chip::Chip::memory_or_assumed)
       .def_property_readonly("memory_is_assumed", [](const chip::Chip& c) { return !c.memory; });
 
-  py::class_<chip::OpDtypes>(module, "OpDtypes")
-      .def_readonly("aten_op", &chip::OpDtypes::aten_op)
-      .def_readonly("aclnn_op", &chip::OpDtypes::aclnn_op)
-      .def_readonly("a2_a3", &chip::OpDtypes::a2_a3)
-      .def_readonly("a950", &chip::OpDtypes::a950);
-
   const auto to_list = [](auto rows) { return std::vector(rows.begin(), rows.end()); };
   module.def("all_chips", [=] { return to_list(chip::all_chips()); });
-  module.def("all_op_dtypes", [=] { return to_list(chip::all_op_dtypes()); });
   module.def("find_chip", chip::find_chip);
   module.def("parse_card_count", chip::parse_card_count);
   module.def("parse_memory", chip::parse_memory);

@@ -1,4 +1,4 @@
-// The observer behind torch_npu_sim.trace(). It adds to each event where in the program it arose.
+// The listener behind torch_npu_sim.trace(). It adds to each finding where in the program it arose.
 #include "python/trace.h"
 
 #include <ATen/SequenceNumber.h>
@@ -8,9 +8,10 @@
 
 #include <unordered_map>
 
-#include "policy/events.h"
-#include "runtime/allocator.h"
+#include "op/listener.h"
 #include "runtime/fork_safe_mutex.h"
+#include "runtime/memory/allocator.h"
+#include "trace/masked_steps.h"
 
 namespace npu_sim::python {
 namespace {
@@ -35,11 +36,13 @@ struct Site {
   int module = -1;
 };
 
+// Where the work that this thread runs for another was launched.
+thread_local std::optional<std::pair<Site, bool>> handed_over;
 thread_local int current_module = -1;
 thread_local uint64_t next_unseen_node = 0;
 
 // Members are guarded by the GIL, except the peaks.
-class Tracer final : public policy::Observer {
+class Tracer final : public op::Listener {
  public:
   static Tracer& instance() {
     static auto* const tracer = new Tracer;
@@ -52,12 +55,14 @@ class Tracer final : public policy::Observer {
     forward_sites_.resize(kForwardSites);
     next_unseen_node = at::sequence_number::peek();
     seen_fp16_ = false;
-    policy::active_observer = this;
+    op::add_listener(this);
   }
 
   // Autograd makes a node just before its op's kernel runs. Two lines are noted for each, in a ring
   // so that memory stays flat.
-  void on_op() override {
+  void on_launch(const launch::Launch& /*launch*/) override {
+    ++launches_;
+    trace::settle_finished_formula();
     const uint64_t end = at::sequence_number::peek();
     const uint64_t begin = std::exchange(next_unseen_node, end);
     if (begin >= end) {
@@ -71,18 +76,24 @@ class Tracer final : public policy::Observer {
     }
   }
 
-  void on_event(const policy::Event& event) override {
-    const py::gil_scoped_acquire gil;
-    Site site = locate();
-    const auto node = torch::autograd::get_current_node();
-    const bool recomputing = c10::GradMode::is_enabled() && current_module != -1;
-    if (node != nullptr && !recomputing) {
-      const ForwardSite& forward = forward_site(node->sequence_nr(), node->thread_id());
-      if (forward.node == node->sequence_nr() && forward.thread == node->thread_id()) {
-        site = forward.site;
-      }
-    }
-    sink_(event, site.user.to_python(), site.library.to_python(), site.module, node != nullptr);
+  void on_finish(const launch::Launch& launch) override { trace::follow_non_finite_values(launch); }
+
+  bool on_finding(const op::Finding& finding) override {
+    const auto [site, backward] = handed_over ? *handed_over : origin();
+    const auto stops = [this, finding, site, backward] {
+      const py::gil_scoped_acquire gil;
+      return sink_(finding, site.user.to_python(), site.library.to_python(), site.module, backward)
+          .is(py::bool_(true));
+    };
+    const bool may_be_masked = finding.kind == op::Finding::Kind::kOverflow && !finding.saturated;
+    return (may_be_masked && trace::hold_for_formula(stops)) || !stops();
+  }
+
+  std::function<std::shared_ptr<void>()> on_hand_over() override {
+    return [from = origin()] {
+      handed_over = from;
+      return std::shared_ptr<void>(nullptr, [](void*) { handed_over.reset(); });
+    };
   }
 
   // Once a model computes in fp16, its wider results are wide on purpose and no longer count.
@@ -100,6 +111,8 @@ class Tracer final : public policy::Observer {
     }
   }
 
+  [[nodiscard]] int64_t launches() const { return launches_; }
+
   std::unordered_map<int, double> take_peaks() {
     const std::scoped_lock lock(runtime::fork_safe_mutex<Tracer>());
     return std::exchange(peaks_, {});
@@ -116,6 +129,20 @@ class Tracer final : public policy::Observer {
 
   ForwardSite& forward_site(uint64_t node, uint64_t thread) {
     return forward_sites_[(node + thread * 4099) % kForwardSites];
+  }
+
+  // And whether that is in a backward pass, for which the forward's line is given.
+  std::pair<Site, bool> origin() {
+    const py::gil_scoped_acquire gil;
+    const auto node = torch::autograd::get_current_node();
+    const bool recomputing = c10::GradMode::is_enabled() && current_module != -1;
+    if (node != nullptr && !recomputing) {
+      const ForwardSite& forward = forward_site(node->sequence_nr(), node->thread_id());
+      if (forward.node == node->sequence_nr() && forward.thread == node->thread_id()) {
+        return {forward.site, true};
+      }
+    }
+    return {locate(), node != nullptr};
   }
 
   Owner owner_of(PyObject* file) {
@@ -154,12 +181,13 @@ class Tracer final : public policy::Observer {
   std::vector<ForwardSite> forward_sites_;
   std::unordered_map<int, double> peaks_;
   std::atomic<bool> seen_fp16_ = false;
+  std::atomic<int64_t> launches_ = 0;
 };
 
 }  // namespace
 
 void bind_trace(py::module_& module) {
-  using policy::Event;
+  using Event = op::Finding;
   py::enum_<Owner>(module, "Owner")
       .value("USER", Owner::kUser)
       .value("LIBRARY", Owner::kLibrary)
@@ -190,11 +218,12 @@ void bind_trace(py::module_& module) {
   module.def("start_tracing", [](py::function sink, py::function owner_of) {
     Tracer::instance().start(std::move(sink), std::move(owner_of));
   });
-  module.def("stop_tracing", [] { policy::active_observer = nullptr; });
+  module.def("traced_launches", [] { return Tracer::instance().launches(); });
+  module.def("stop_tracing", [] { op::remove_listener(&Tracer::instance()); });
   module.def("set_current_module", [](int id) { current_module = id; });
   module.def("take_peaks", [] { return Tracer::instance().take_peaks(); });
   runtime::set_out_of_memory_listener([](const std::string& message) {
-    policy::report({.kind = Event::Kind::kOutOfMemory, .op = "allocation", .message = message});
+    op::report({.kind = Event::Kind::kOutOfMemory, .op = "allocation", .message = message});
   });
 }
 

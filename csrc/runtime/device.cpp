@@ -18,7 +18,7 @@ c10::DeviceIndex exchange_card(c10::DeviceIndex card) noexcept {
 }
 
 c10::DeviceIndex checked_card(int64_t card) {
-  rules();
+  mark_in_use();
   const int64_t chosen = card == -1 ? thread_card : card;
   const int count = card_count();
   TORCH_CHECK(

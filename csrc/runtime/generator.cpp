@@ -102,21 +102,21 @@ at::Generator new_generator(c10::DeviceIndex card) {
   return at::make_generator<Generator>(card, State{c10::default_rng_seed_val, 0});
 }
 
+const at::Generator& host_generator(uint64_t seed, uint64_t offset) {
+  thread_local const at::Generator host = at::detail::createCPUGenerator();
+  auto* cpu = host.get<at::CPUGeneratorImpl>();
+  cpu->set_engine(engine_for({seed, offset}));
+  cpu->set_next_float_normal_sample(std::nullopt);
+  cpu->set_next_double_normal_sample(std::nullopt);
+  return host;
+}
+
 const at::Generator& next_host_generator(const at::Generator& generator) {
   TORCH_CHECK(generator.device().type() == kNpu,
               "Expected a 'npu' device type for generator but found '", generator.device().type(),
               "'");
-  thread_local const at::Generator host = at::detail::createCPUGenerator();
-  auto* cpu = host.get<at::CPUGeneratorImpl>();
   const State state = generator.get<Generator>()->advance();
-  if (state.offset == 0) {
-    cpu->set_current_seed(state.seed);  // So the first op after seeding can be checked on the CPU.
-  } else {
-    cpu->set_engine(engine_for(state));
-    cpu->set_next_float_normal_sample(std::nullopt);
-    cpu->set_next_double_normal_sample(std::nullopt);
-  }
-  return host;
+  return host_generator(state.seed, state.offset);
 }
 
 }  // namespace npu_sim::runtime

@@ -10,8 +10,10 @@ namespace npu_sim::runtime {
 const at::Generator& default_generator(c10::DeviceIndex card);
 at::Generator new_generator(c10::DeviceIndex card);
 
-// Advances the offset, and returns the CPU generator for one op. It is valid until the thread's
-// next call. Throws if `generator` is not an npu generator.
+// The CPU generator that is keyed by these. It is valid until the thread's next call.
+const at::Generator& host_generator(uint64_t seed, uint64_t offset);
+
+// The same for one op, advancing the offset. Throws if `generator` is not an npu generator.
 const at::Generator& next_host_generator(const at::Generator& generator);
 
 }  // namespace npu_sim::runtime

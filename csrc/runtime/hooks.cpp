@@ -3,10 +3,10 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
-#include "runtime/allocator.h"
 #include "runtime/device.h"
 #include "runtime/generator.h"
-#include "runtime/pinned_memory.h"
+#include "runtime/memory/allocator.h"
+#include "runtime/memory/pinned_memory.h"
 #include "runtime/rules.h"
 
 namespace npu_sim::runtime {

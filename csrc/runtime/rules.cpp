@@ -14,11 +14,19 @@
 namespace npu_sim::runtime {
 namespace {
 
+std::atomic<bool> forked_after_use = false;
+
+struct Override {
+  const ChipOverride* owner;
+  const Rules* rules;
+  uint64_t outer_overflow_flags;
+};
+
 struct State {
   chip::Settings settings;
   std::list<Rules> known;  // Never shrinks: an op on another thread may still be reading one.
   const Rules* base = nullptr;
-  std::vector<std::pair<const ChipOverride*, const Rules*>> overrides;
+  std::vector<Override> overrides;
 
   const Rules* intern(const chip::Chip& chip, bool saturate, bool strict) {
     const auto found = std::ranges::find_if(known, [&](const Rules& rules) {
@@ -31,7 +39,9 @@ struct State {
   }
 
   void publish() const {
-    detail::active_rules = overrides.empty() ? base : overrides.back().second;
+    if (!forked_after_use) {
+      detail::active_rules = overrides.empty() ? base : overrides.back().rules;
+    }
   }
 };
 
@@ -61,6 +71,9 @@ void warn_once_each(const std::vector<std::string>& warnings) {
 std::atomic<const Rules*> detail::active_rules = nullptr;
 
 const Rules& detail::initialize() {
+  TORCH_CHECK(!forked_after_use,
+              "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
+              "must use the 'spawn' start method");
   const auto settings = from_environment([] { return chip::read_settings(std::getenv); });
   const auto mode = from_environment([&] { return chip::choose_mode(settings.chip, settings); });
   {
@@ -75,9 +88,20 @@ const Rules& detail::initialize() {
   return *active_rules;
 }
 
+void mark_in_use() {
+  rules();
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    forked_after_use = true;
+    detail::active_rules = nullptr;
+  });
+}
+
+bool in_bad_fork() { return forked_after_use; }
+
 int card_count() {
-  return is_initialized() ? state->settings.visible_cards
-                          : from_environment([] { return chip::read_visible_cards(std::getenv); });
+  return is_initialized() || forked_after_use
+             ? state->settings.visible_cards
+             : from_environment([] { return chip::read_visible_cards(std::getenv); });
 }
 
 ChipOverride::ChipOverride(std::string_view name, std::optional<bool> saturate,
@@ -96,16 +120,21 @@ ChipOverride::ChipOverride(std::string_view name, std::optional<bool> saturate,
                     " is not possible. A2 and A3 have both modes.");
 
   const std::scoped_lock lock(fork_safe_mutex<State>());
-  state->overrides.emplace_back(this,
-                                state->intern(chip, *saturate, strict.value_or(outer_strict)));
-  outer_overflow_flags_ = exchange_overflow_flags(0);
+  state->overrides.push_back({this, state->intern(chip, *saturate, strict.value_or(outer_strict)),
+                              exchange_overflow_flags(0)});
   state->publish();
 }
 
 ChipOverride::~ChipOverride() {
   const std::scoped_lock lock(fork_safe_mutex<State>());
-  std::erase_if(state->overrides, [this](const auto& entry) { return entry.first == this; });
-  exchange_overflow_flags(outer_overflow_flags_);
+  const auto own = std::ranges::find(state->overrides, this, &Override::owner);
+  // Closed out of order, it leaves the outer flags for the block inside it to restore.
+  if (const auto inner = own + 1; inner != state->overrides.end()) {
+    inner->outer_overflow_flags = own->outer_overflow_flags;
+  } else {
+    exchange_overflow_flags(own->outer_overflow_flags);
+  }
+  state->overrides.erase(own);
   state->publish();
 }
 

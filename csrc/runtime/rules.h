@@ -30,6 +30,10 @@ inline const Rules& rules() {
 
 inline bool is_initialized() { return detail::active_rules.load() != nullptr; }
 
+// Notes that the process has used a card, after which a forked child cannot.
+void mark_in_use();
+bool in_bad_fork();
+
 // Does not initialise the device: until then it reads the environment on every call.
 int card_count();
 
@@ -40,9 +44,6 @@ class ChipOverride {
   ~ChipOverride();
   ChipOverride(const ChipOverride&) = delete;
   ChipOverride& operator=(const ChipOverride&) = delete;
-
- private:
-  uint64_t outer_overflow_flags_;
 };
 
 }  // namespace npu_sim::runtime

@@ -8,8 +8,8 @@
 
 #include "policy/events.h"
 #include "runtime/device.h"
+#include "runtime/memory/pinned_memory.h"
 #include "runtime/overflow_flag.h"
-#include "runtime/pinned_memory.h"
 #include "runtime/rules.h"
 
 namespace npu_sim {

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "bridge/registration.h"
+#include "launch/install.h"
 
 int main(int argc, char** argv) {
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread has started.
@@ -10,7 +10,7 @@ int main(int argc, char** argv) {
   setenv("NPU_SIM_DEVICES", "4", 1);
   unsetenv("ASCEND_RT_VISIBLE_DEVICES");
   // NOLINTEND(concurrency-mt-unsafe)
-  npu_sim::bridge::register_remaining_ops();
+  npu_sim::launch::install();
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();
 }

@@ -5,9 +5,9 @@
 #include <random>
 
 #include "chip/chip.h"
-#include "runtime/host_memory.h"
-#include "runtime/ledger.h"
-#include "runtime/page_pool.h"
+#include "runtime/memory/host_memory.h"
+#include "runtime/memory/ledger.h"
+#include "runtime/memory/page_pool.h"
 
 namespace npu_sim::runtime {
 namespace {

@@ -1,0 +1,121 @@
+#include "distributed/collective.h"
+
+#include <ATen/ops/add.h>
+#include <ATen/ops/bitwise_and.h>
+#include <ATen/ops/bitwise_or.h>
+#include <ATen/ops/bitwise_xor.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/mul.h>
+
+#include "launch/install.h"
+#include "op/listener.h"
+#include "op/registry.h"
+
+namespace npu_sim::distributed {
+namespace {
+
+using at::Tensor;
+using c10d::ReduceOp;
+
+Tensor combine(int64_t op, Tensor out, const Tensor& a, const Tensor& b) {
+  switch (op) {
+    case ReduceOp::PRODUCT:
+      return at::mul_out(out, a, b);
+    case ReduceOp::MIN:
+      return at::minimum_out(out, a, b);
+    case ReduceOp::MAX:
+      return at::maximum_out(out, a, b);
+    case ReduceOp::BAND:
+      return at::bitwise_and_out(out, a, b);
+    case ReduceOp::BOR:
+      return at::bitwise_or_out(out, a, b);
+    case ReduceOp::BXOR:
+      return at::bitwise_xor_out(out, a, b);
+    default:
+      return at::add_out(out, a, b);
+  }
+}
+
+// In the order of the ranks, so that all get the same bits.
+op::Results reduce(op::Args& args) {
+  const Tensor& output = args.tensor("self");
+  const Tensors parts = args["parts"].toTensorVector();
+  const Tensor running = parts.size() > 2 ? output.new_empty(output.sizes()) : output;
+  Tensor total = parts[0];
+  for (size_t i = 1; i < parts.size(); ++i) {
+    total = combine(args.integer("op"), i + 1 == parts.size() ? output : running, total, parts[i]);
+  }
+  output.copy_(total);
+  if (args.integer("op") == ReduceOp::AVG) {
+    output.div_(std::ssize(parts));
+  }
+  return {};
+}
+
+const op::Spec* exchange_op = nullptr;
+const op::Spec* reduce_op = nullptr;
+
+const op::Setup kSetup([] {
+  using launch::define_op;
+  exchange_op =
+      new op::Spec(define_op("npu_sim::exchange(Tensor[] sent, Tensor(a!)[] received) -> ()"),
+                   nullptr, "c10d::exchange");
+  reduce_op =
+      new op::Spec(define_op("npu_sim::all_reduce(Tensor(a!) self, Tensor[] parts, int op) -> ()"),
+                   reduce, "c10d::all_reduce");
+});
+
+}  // namespace
+
+void Collective::add_exchange(Exchange exchange, const Tensors& sent, const Tensors& received) {
+  steps_.emplace_back(*exchange_op, c10::Stack{sent, received},
+                      [this, exchange = std::move(exchange)](op::Args& args) {
+                        sender_ = exchange.run(*gloo_, args["sent"].toTensorVector(),
+                                               args["received"].toTensorVector());
+                        return op::Results();
+                      });
+}
+
+void Collective::add_reduction(const Tensor& output, const Tensors& parts, const ReduceOp& op) {
+  steps_.emplace_back(*reduce_op, c10::Stack{output, parts, static_cast<int64_t>(op.op_)}, reduce);
+}
+
+WorkPtr Collective::submit(runtime::Queue& queue, bool async) {
+  const auto self = c10::intrusive_ptr<Collective>::reclaim_copy(this);
+  std::vector<std::function<std::shared_ptr<void>()>> hand_overs;
+  std::ranges::transform(op::listeners(), std::back_inserter(hand_overs),
+                         &op::Listener::on_hand_over);
+  const auto run = [self, hand_overs] {
+    std::vector<std::shared_ptr<void>> taken_over;
+    for (const auto& take_over : hand_overs) {
+      taken_over.push_back(take_over ? take_over() : nullptr);
+    }
+    for (Step& step : std::exchange(self->steps_, {})) {
+      step.launch.run(step.kernel);
+    }
+  };
+  const auto finish = [self](const std::exception_ptr& error) {
+    error ? self->future_->setError(error) : self->future_->markCompleted(self->results_);
+    self->finish(error);
+  };
+  queue.submit({run, finish}, /*waits=*/!async);
+  return self;
+}
+
+bool Collective::wait(std::chrono::milliseconds timeout) {
+  try {
+    return Work::wait(timeout);
+  } catch (...) {
+    runtime::Queue::note_reported(exception());
+    throw;
+  }
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Collective::getFuture() {
+  future_->addCallback(
+      [](c10::ivalue::Future& future) { runtime::Queue::note_reported(future.exception_ptr()); });
+  return future_;
+}
+
+}  // namespace npu_sim::distributed

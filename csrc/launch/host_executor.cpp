@@ -1,0 +1,177 @@
+// alias the arguments -> run the kernel -> check the results -> adopt them
+#include "host/alias.h"
+#include "host/scope.h"
+#include "launch/launch.h"
+#include "rules/saturation.h"
+#include "runtime/generator.h"
+#include "runtime/memory/allocator.h"
+
+namespace npu_sim::launch {
+namespace {
+
+using at::Tensor;
+using Kind = op::Spec::Kind;
+
+// Reused from call to call, so that a tiny op allocates nothing but its result.
+thread_local c10::Stack spare_stack;
+
+// Results are charged once they exist, and by then the kernel has written its arguments. So where
+// the card may turn out to be full, this keeps what they held.
+class Backup {
+ public:
+  explicit Backup(const Launch& launch) {
+    // Generous for any result of an op that also writes.
+    size_t bytes = 4 * chip::kGiB;
+    op::any_tensor(launch.arguments,
+                   [&](const Tensor& x) { return bytes += 8 * x.nbytes(), false; });
+    if (runtime::has_room(bytes, launch.stream.card)) {
+      return;
+    }
+    for (size_t i = 0; i < launch.arguments.size(); ++i) {
+      if (launch.op.writes(i, launch.arguments)) {
+        op::for_each_tensor(launch.arguments[i], [&](const Tensor& tensor) {
+          const Tensor place = host::alias(tensor, /*written=*/true);
+          saved_.emplace_back(place, place.clone());
+        });
+      }
+    }
+  }
+
+  void restore() const {
+    for (const auto& [place, values] : saved_) {
+      place.copy_(values);
+    }
+  }
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> saved_;
+};
+
+class HostCall {
+ public:
+  explicit HostCall(Launch& launch) : launch_(launch), stack_(std::move(spare_stack)) {}
+  ~HostCall() {
+    stack_.clear();
+    spare_stack = std::move(stack_);
+  }
+  HostCall(const HostCall&) = delete;
+  HostCall& operator=(const HostCall&) = delete;
+
+  void run(KernelRef kernel) {
+    const op::Spec& op = launch_.op;
+    if (op.read_only) {
+      aliases_->set_read_only();
+    }
+    for (size_t i = 0; i < launch_.arguments.size(); ++i) {
+      stack_.push_back(
+          on_host(op.arguments[i].kind, launch_.arguments[i], op.writes(i, launch_.arguments)));
+    }
+    const auto composed = [&](op::Args& /*args*/) {
+      op::Results results;
+      for (const c10::IValue& result : launch_.results) {
+        results.push_back(on_host(Kind::kTensor, result, /*written=*/true));
+      }
+      return results;
+    };
+    op::Results results = compute(launch_.results.empty() ? kernel : KernelRef(composed));
+    stack_.clear();
+    if (launch_.results.empty()) {
+      for (size_t i = 0; i < results.size(); ++i) {
+        launch_.results.push_back(op.returned[i] ? c10::IValue() : on_card(std::move(results[i])));
+      }
+    }
+    if (!op.read_only) {
+      aliases_->write_back();
+    }
+  }
+
+ private:
+  c10::IValue on_host(Kind kind, const c10::IValue& value, bool written) {
+    const auto borrow = [&](const Tensor& tensor) {
+      return tensor.defined() && tensor.is_privateuseone() ? aliases_->borrow(tensor, written)
+                                                           : tensor;
+    };
+    if (value.isTensor()) {
+      return borrow(value.toTensor());
+    }
+    if (kind == Kind::kGenerator) {
+      const bool given = !value.isNone() && value.toGenerator().defined();
+      return runtime::next_host_generator(given ? value.toGenerator()
+                                                : runtime::default_generator(launch_.stream.card));
+    }
+    if (kind == Kind::kDevice) {
+      return c10::Device(c10::kCPU);
+    }
+    return kind == Kind::kTensors ? op::map_tensors(value, borrow) : value;
+  }
+
+  op::Results compute(KernelRef kernel) {
+    const op::Spec& op = launch_.op;
+    const runtime::Rules& rules = launch_.rules;
+    op::Args args(op, stack_, launch_.stream.card);
+    if (!rules::results_are_checked(rules) || launch_.is_step || op.no_kernel) {
+      return kernel(args);
+    }
+    // Such results are operands' values and cannot overflow, so nothing need be scanned.
+    if (op.selects && launch_.has_one_dtype && op::listeners().empty()) {
+      args.saturates = runtime::saturated_dtypes(*rules.chip.family);
+      return kernel(args);
+    }
+    const bool computes = rules::computes(args);
+    if (!computes && (launch_.has_one_dtype || !op.moves)) {
+      return kernel(args);
+    }
+    rules::ResultCheck check(args, rules);
+    op::Results results = kernel(args);
+    if (computes && args.may_overflow) {
+      check.apply(results);
+    } else if (auto cast = computes ? std::nullopt : check.apply_to_casts(results)) {
+      stack_ = *std::move(cast);
+      results = kernel(args);
+    }
+    return results;
+  }
+
+  c10::IValue on_card(c10::IValue result) {
+    if (result.isTensor()) {
+      return aliases_->adopt(std::move(result).toTensor(), launch_.stream.card);
+    }
+    if (result.isList()) {
+      // A host kernel's list is its own, so its tensors can be taken out to move without a copy.
+      const c10::impl::GenericList list = result.toList();
+      for (size_t i = 0; i < list.size(); ++i) {
+        list.set(i, on_card(list.extract(i)));
+      }
+    }
+    return result;
+  }
+
+  Launch& launch_;
+  host::AliasLease aliases_;
+  c10::Stack stack_;
+};
+
+struct HostExecutor final : Executor {
+  void run(Launch& launch, KernelRef kernel) override {
+    const host::Scope scope(launch.stream.card);
+    if (!launch.op.may_allocate_after_writing) {
+      return HostCall(launch).run(kernel);
+    }
+    const Backup backup(launch);
+    try {
+      HostCall(launch).run(kernel);
+    } catch (const c10::OutOfMemoryError&) {
+      backup.restore();
+      throw;
+    }
+  }
+};
+
+}  // namespace
+
+Executor& host_executor() {
+  static auto* const executor = new HostExecutor;
+  return *executor;
+}
+
+}  // namespace npu_sim::launch

@@ -1,0 +1,65 @@
+// Defines each of torch_npu's ops that has a kernel, with the vendor's schema.
+#include "launch/entry.h"
+#include "launch/install.h"
+#include "npu/gradient.h"
+#include "op/registry.h"
+
+namespace npu_sim::npu {
+namespace {
+
+using c10::DispatchKey;
+using launch::register_kernel;
+
+op::Kernel completed(op::Declaration::Function kernel) {
+  return [kernel](op::Args& args) {
+    op::Results results = kernel(args);
+    args.require_unseen_unset();
+    for (c10::IValue& result : results) {
+      result =
+          op::map_tensors(result, [](const at::Tensor& tensor) { return tensor.contiguous(); });
+    }
+    return results;
+  };
+}
+
+void define(std::string_view schema, const op::Declaration& declaration) {
+  const c10::OperatorHandle op = launch::define_op(schema);
+  const op::Kernel kernel = completed(declaration.kernel);
+  if (op::record_of(op.schema()).has(op::Fact::kSteps)) {
+    return register_kernel(op, DispatchKey::CompositeImplicitAutograd,
+                           launch::make_plain_entry(op, kernel));
+  }
+  register_kernel(op, DispatchKey::PrivateUse1, launch::make_entry(op, kernel));
+  if (declaration.shapes != nullptr) {
+    register_kernel(op, DispatchKey::Meta, launch::make_plain_entry(op, declaration.shapes));
+  }
+  define_gradient(op, kernel);
+}
+
+// `key` is a name, for all its overloads, or `name.overload`.
+bool is_named(std::string_view schema, std::string_view key) {
+  const std::string_view name = schema.substr(0, schema.find('('));
+  return name == key || name.substr(0, name.find('.')) == key ||
+         std::string(name) + ".default" == key;
+}
+
+const op::Setup kSetup([] {
+  const std::vector<std::string_view> schemas = chip::all_npu_schemas();
+  for (const op::Declaration& declaration : op::declarations()) {
+    if (declaration.op.find("::") == std::string_view::npos) {
+      continue;
+    }
+    bool found = false;
+    for (const std::string_view schema : schemas) {
+      if (schema.starts_with(declaration.op.substr(0, declaration.op.find('.'))) &&
+          is_named(schema, declaration.op)) {
+        define(schema, declaration);
+        found = true;
+      }
+    }
+    TORCH_CHECK(found, "npu_schemas.txt has no op named ", declaration.op);
+  }
+});
+
+}  // namespace
+}  // namespace npu_sim::npu

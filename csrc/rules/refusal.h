@@ -1,0 +1,55 @@
+// What a chip refuses to run. docs/numerics.md lists the rules.
+#pragma once
+
+#include <bit>
+
+#include "op/args.h"
+#include "runtime/rules.h"
+
+namespace npu_sim::rules {
+
+inline constexpr int64_t kMaxDims = 8;
+
+// The dtypes and ranks of a call's arguments.
+class Inspection {
+ public:
+  Inspection(const op::Spec& op, op::Values values);
+
+  // Of the tensors that hold values, on any device.
+  [[nodiscard]] bool has_one_dtype() const { return std::has_single_bit(values_ | others_); }
+
+  // Refuses the call if the chip would.
+  void enforce(const op::Spec& op, op::Values values, const runtime::Rules& rules) const {
+    const chip::Family& family = *rules.chip.family;
+    if (rules.strict && !op.no_kernel &&
+        (dims_ > kMaxDims || op.has_limits || (all_ & runtime::lacked_dtypes(family)) != 0 ||
+         (values_ & op.unlisted_dtypes[index_of(family)]) != 0)) {
+      examine(op, values, family);
+    }
+  }
+
+ private:
+  void examine(const op::Spec& op, op::Values values, const chip::Family& family) const;
+
+  runtime::DtypeSet all_ = 0;     // On the device.
+  runtime::DtypeSet values_ = 0;  // Less selectors and out=.
+  runtime::DtypeSet others_ = 0;  // out= and host tensors.
+  const c10::TensorImpl* first_ = nullptr;
+  int64_t dims_ = 0;
+  bool has_host_values_ = false;
+};
+
+// Whether refusals apply to the calling thread's next op.
+bool refusals_apply();
+
+// If they do, throws `reason` with the chip and the remedy added, unless a listener lets the op
+// run.
+void refuse(const std::string& op, const c10::TensorImpl* tensor, const std::string& reason);
+
+// A limit that takes code to test. The `check` of this name in the op's record says where it holds.
+void check(const op::Args& args, std::string_view name, bool holds, const char* message);
+
+// Lifts refusals from the backward of autograd nodes made since `first_sequence_nr`.
+void exempt_backward(const at::Tensor& result, uint64_t first_sequence_nr);
+
+}  // namespace npu_sim::rules
