@@ -6,6 +6,7 @@ import uuid
 from types import TracebackType
 
 import torch
+from torch.accelerator import synchronize as _synchronize  # Programs may alias this name to ours.
 
 from torch_npu_sim import _C
 
@@ -26,7 +27,7 @@ def card_index(device: Device) -> int:
 
 def init() -> None:
     """Reads the settings, as the first use of the device otherwise does."""
-    _C.rules()
+    _C.init()
 
 
 def is_initialized() -> bool:
@@ -51,7 +52,7 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
-    torch.accelerator.synchronize(card_index(device))
+    _synchronize(card_index(device))
 
 
 class device:

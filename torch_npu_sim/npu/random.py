@@ -15,8 +15,8 @@ def _generator(device: Device) -> torch.Generator:
 
 
 def _is_in_bad_fork() -> bool:
-    """Device memory is host memory, so a forked child can go on using it."""
-    return False
+    """torch.manual_seed asks this, and leaves the device alone if so."""
+    return _C.in_bad_fork()
 
 
 def manual_seed(seed: int) -> None:
