@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+# Bound now, since programs alias these names to ours: `torch.Event = torch.npu.Event`.
+from torch import Event as _TorchEvent
+from torch.accelerator import current_stream as _current_stream
+from torch.accelerator import set_stream as _set_stream
+
 from torch_npu_sim.npu import devices
 from torch_npu_sim.npu.devices import Device, card_index
 
@@ -18,10 +23,10 @@ class Stream(torch.Stream):
 
 class _EventType(type):
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.Event) and value.device.type == "npu"
+        return isinstance(value, _TorchEvent) and value.device.type == "npu"
 
 
-class Event(torch.Event, metaclass=_EventType):
+class Event(_TorchEvent, metaclass=_EventType):
     """Makes a plain torch.Event, since torch's streams and events accept no subclass."""
 
     def __new__(
@@ -29,7 +34,7 @@ class Event(torch.Event, metaclass=_EventType):
     ) -> Any:
         if interprocess:
             raise NotImplementedError("Interprocess events are not simulated by torch_npu_sim")
-        return torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
+        return _TorchEvent("npu", enable_timing=enable_timing, blocking=blocking)
 
 
 def _with_id(like: torch.Stream, stream_id: int) -> Stream:
@@ -37,7 +42,7 @@ def _with_id(like: torch.Stream, stream_id: int) -> Stream:
 
 
 def current_stream(device: Device = None) -> Stream:
-    current = torch.accelerator.current_stream(card_index(device))
+    current = _current_stream(card_index(device))
     return _with_id(current, current.stream_id)
 
 
@@ -47,7 +52,7 @@ def default_stream(device: Device = None) -> Stream:
 
 def set_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
-        torch.accelerator.set_stream(stream)
+        _set_stream(stream)
 
 
 @contextlib.contextmanager
