@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.amp.grad_scaler import OptState
 
 from torch_npu_sim import _C
 from torch_npu_sim.npu.devices import is_bf16_supported
@@ -80,6 +81,18 @@ class GradScaler(torch.amp.GradScaler):
         self._has_scaled = True
         return super().scale(outputs)
 
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Inverts the scale in float32, where the base class asks the device for float64."""
+        if not self._enabled:
+            return
+        scale, _ = self._check_scale_growth_tracker("unscale_")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.READY:
+            super().unscale_(optimizer)  # Raises torch's error for this stage.
+        inverse = scale.cpu().reciprocal().to(scale.device)
+        found = self._unscale_grads_(optimizer, inverse, torch.zeros_like(scale), allow_fp16=False)
+        state.update(found_inf_per_device=found, stage=OptState.UNSCALED)
+
     def _unscale_grads_(
         self,
         optimizer: torch.optim.Optimizer,
@@ -131,6 +144,6 @@ class GradScaler(torch.amp.GradScaler):
         return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._enabled and state_dict:
-            self._dynamic = state_dict["dynamic"]
         super().load_state_dict(state_dict)
+        if self._enabled:
+            self._dynamic = state_dict.get("dynamic", self._dynamic)  # A stock scaler saves none.
