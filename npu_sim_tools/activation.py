@@ -11,7 +11,8 @@ from pathlib import Path
 
 from npu_sim_tools import _native
 
-DROPIN_DIR = Path(_native.__file__).with_name("dropin")
+# Beside the compiled modules, since the build writes the metadata.
+DROPIN_DIR = Path(_native.__file__).parents[1] / "torch_npu_sim" / "dropin"
 REPORT_DIR_VARIABLE = "NPU_SIM_REPORT_DIR"
 
 

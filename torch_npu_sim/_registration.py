@@ -1,12 +1,17 @@
 """Makes the device known to torch."""
 
 import functools
+import importlib.machinery
+import importlib.util
 import os
 import sys
+from types import ModuleType
 
 import torch
 
 from npu_sim_tools import _native, activation
+from torch_npu_sim._import_order import warn_if_imported_late
+from torch_npu_sim._not_simulated import MissingModuleFinder
 
 
 def _check_environment() -> None:
@@ -31,20 +36,46 @@ def _check_environment() -> None:
         )
 
 
+def _wants_transfer() -> bool:
+    value = os.environ.get("TORCH_TRANSFER_TO_NPU", "0")
+    if value not in ("0", "1"):
+        raise ValueError(f"TORCH_TRANSFER_TO_NPU={value!r} must be 0 or 1")
+    return value == "1"
+
+
+def _import_device_module() -> ModuleType:
+    activation.expose_torch_npu()
+    sys.meta_path.append(MissingModuleFinder)
+    if "torch_npu" not in sys.modules:
+        # Not by a search of sys.path, where the script's own folder comes first.
+        spec = importlib.machinery.PathFinder.find_spec("torch_npu", [str(activation.DROPIN_DIR)])
+        if spec is None or spec.loader is None:
+            raise ImportError(f"{activation.DROPIN_DIR} is missing. Install torch_npu_sim again.")
+        sys.modules["torch_npu"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["torch_npu"])
+    npu = importlib.import_module("torch_npu.npu")
+    # Otherwise `import torch.npu.amp` would load a second copy.
+    for name in [name for name in sys.modules if name.startswith("torch_npu.npu.")]:
+        sys.modules[name.replace("torch_npu", "torch", 1)] = sys.modules[name]
+    return npu
+
+
 @functools.cache
 def register() -> None:
     """The entry point that torch calls under `npu-sim run`; importing the package calls it too."""
     _check_environment()
-    from torch_npu_sim import _compat, _distributed, npu
+    wants_transfer = _wants_transfer()
+    from torch_npu_sim import _distributed, _patches
 
     torch.utils.rename_privateuse1_backend("npu")
-    torch._register_device_module("npu", npu)  # type: ignore[no-untyped-call]
-    npu._expose_as("torch.npu")
+    torch._register_device_module("npu", _import_device_module())  # type: ignore[no-untyped-call]
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    _compat.patch_torch()
+    _patches.patch_torch()
     _distributed.register_hccl()
-    activation.expose_torch_npu()
+    if wants_transfer:
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
     if report_dir := os.environ.get(activation.REPORT_DIR_VARIABLE):
         from torch_npu_sim.tracing.recorder import record_process
 
         record_process(report_dir)
+    warn_if_imported_late()

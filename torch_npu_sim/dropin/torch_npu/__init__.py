@@ -2,15 +2,14 @@
 
 import torch
 
-import torch_npu_sim  # noqa: F401
-from torch_npu_sim import npu
+from torch_npu_sim._not_simulated import missing_attribute
+
+from . import contrib, npu  # noqa: F401
 
 __version__ = torch.__version__.partition("+")[0]
-
-npu._expose_as("torch_npu.npu")
 
 
 def __getattr__(name: str) -> object:
     if name.startswith(("npu_", "get_npu_")) and hasattr(torch.ops.npu, name):
         return globals().setdefault(name, getattr(torch.ops.npu, name))
-    raise npu._not_simulated("torch_npu", name)
+    raise missing_attribute(__name__, name)

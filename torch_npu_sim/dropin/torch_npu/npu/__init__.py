@@ -1,0 +1,90 @@
+"""`torch.npu`, which is also `torch_npu.npu`. docs/drop_in.md lists what it provides."""
+
+# ruff: noqa: F401
+
+from torch_npu_sim._not_simulated import missing_attribute
+from torch_npu_sim.npu.amp import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
+from torch_npu_sim.npu.devices import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    get_soc_version,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torch_npu_sim.npu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from torch_npu_sim.npu.options import config, is_jit_compile_false, set_compile_mode
+from torch_npu_sim.npu.random import (
+    _generator,
+    _is_in_bad_fork,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_npu_sim.npu.streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    is_current_stream_capturing,
+    set_stream,
+    stream,
+)
+from torch_npu_sim.npu.tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
+from torch_npu_sim.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
+
+from . import amp, memory, random, streams, utils
+
+_lazy_init = init  # Torch calls this.
+
+
+def __getattr__(name: str) -> object:
+    # Activation checkpointing saves the generators only if this is true.
+    if name == "_initialized":
+        return is_initialized()
+    if name == "default_generators":
+        return tuple(map(_generator, range(device_count())))
+    raise missing_attribute(__name__, name)

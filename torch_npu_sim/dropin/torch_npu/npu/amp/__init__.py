@@ -1,0 +1,6 @@
+"""Autocast and loss scaling."""
+
+from torch_npu_sim._not_simulated import explain_missing_names
+from torch_npu_sim.npu.amp import *  # noqa: F403
+
+explain_missing_names(globals())
