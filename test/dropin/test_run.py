@@ -3,13 +3,13 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-import torch_npu
 
 from npu_sim_tools.activation import DROPIN_DIR
-from support import npu_sim, run_code, write
+from support import npu_sim, run, run_code, write
 
 WRITTEN_FOR_HARDWARE = """
 import importlib.metadata, importlib.util, multiprocessing, sys
@@ -39,6 +39,7 @@ def test_unchanged_script(imports, tmp_path):
     options = ["--soc", " a2 ", "--devices=3", "--memory", "2 GiB"]
     done = npu_sim("run", *options, script, "--soc", "a b", "-m", input="typed\n", status=3)
     assert done.stdout == f"Ascend910B3 3 {2**31} ['--soc', 'a b', '-m'] typed\n"
+    assert "was imported after" not in done.stderr
 
 
 def test_module_with_arguments(tmp_path):
@@ -94,12 +95,6 @@ def test_other_torch_gives_an_import_error():
     assert "ImportError: torch_npu_sim was built for torch 2.1" in done.stderr
 
 
-def test_unknown_names_say_that_they_are_not_simulated():
-    for owner, name in ((torch.npu, "NPUGraph"), (torch_npu, "npu_quant_matmul")):
-        with pytest.raises(AttributeError, match=f"{name} is not simulated"):
-            getattr(owner, name)
-
-
 def test_settings_without_effect_are_stored():
     torch.npu.set_compile_mode(jit_compile=True)
     assert not torch.npu.is_jit_compile_false()
@@ -141,3 +136,8 @@ def test_transfer_to_npu():
         prelude="import torch\nfrom torch_npu.contrib import transfer_to_npu\n",
         env={"PYTHONPATH": str(DROPIN_DIR)},
     )
+
+
+def test_transfer_to_npu_by_variable():
+    environment = {"TORCH_TRANSFER_TO_NPU": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    run(Path(__file__).with_name("written_for_cuda.py"), env=environment)

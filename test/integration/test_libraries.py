@@ -3,11 +3,12 @@
 import copy
 import importlib.util
 import socket
+from pathlib import Path
 
 import pytest
 import torch
 
-from support import assert_near, assert_same, npu_sim, write
+from support import assert_near, assert_same, npu_sim, run, write
 from torch_npu_sim import trace, use_chip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -125,7 +126,19 @@ def test_diffusers_pipeline_matches_the_cpu():
     assert_near(*images, atol=1e-4, rtol=0)
 
 
-def test_accelerate_with_two_processes(tmp_path):
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_fsdp_in_fp16_skips_an_overflow_on_every_rank(port):
+    pytest.importorskip("accelerate")
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    run(Path(__file__).with_name("sharded_scaler.py"), env={**loopback, "NPU_SIM_DEVICES": "2"})
+
+
+def test_accelerate_with_two_processes(port, tmp_path):
     pytest.importorskip("accelerate")
     script = write(
         tmp_path / "train.py",
@@ -148,8 +161,6 @@ def test_accelerate_with_two_processes(tmp_path):
         accelerator.end_training()
         """,
     )
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     launch = [
         "-m",
         "accelerate.commands.launch",

@@ -123,3 +123,48 @@ def test_scaler_checks_its_arguments():
     scaler.scale(model(npu([1]))).backward()
     with pytest.raises(TypeError, match="FP16 gradients"):
         scaler.step(torch.optim.SGD(model.parameters()))
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_scaler_resumes_from_either_kind_of_state(stock):
+    state = {
+        "scale": 8.0,
+        "growth_factor": 4.0,
+        "backoff_factor": 0.25,
+        "growth_interval": 3,
+        "_growth_tracker": 2,
+    }
+    saver = torch.amp.GradScaler("cpu")
+    saver.load_state_dict(state)
+    scaler = torch.npu.amp.GradScaler(dynamic=stock)
+    scaler.load_state_dict(saver.state_dict() if stock else {**state, "dynamic": True})
+    assert scaler.state_dict() == {**state, "dynamic": True}
+    assert step(scaler, sgd(), [3]) == ([-3], 32)
+
+
+def test_scaler_unscales_once_and_without_float64():
+    called = []
+
+    class Record(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    scaler, (optimizer,) = torch.npu.amp.GradScaler(8), sgd()
+    (weight,) = optimizer.param_groups[0]["params"]
+    scaler.scale(weight * 3).backward()
+    with Record():
+        scaler.unscale_(optimizer)
+    assert weight.grad.item() == 3
+    assert {"reciprocal", "double"} & set(called) == {"reciprocal"}
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+
+
+def test_sharded_scaler_defaults_to_the_device():
+    """test/integration trains with it on two ranks."""
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    for scaler in (ShardedGradScaler(init_scale=8.0), ShardedGradScaler("cuda", 8.0)):
+        assert scaler.scale(one(3)).item() == 24
+    assert ShardedGradScaler(enabled=False).scale(one(3)).item() == 3

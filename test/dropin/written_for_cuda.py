@@ -1,0 +1,119 @@
+"""Run with TORCH_TRANSFER_TO_NPU=1. Expectations follow torch_npu 2.13.0's transfer_to_npu.py."""
+
+import io
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import torch_npu_sim  # noqa: F401
+
+CARD = torch.device("npu:0")
+
+
+def import_is_light():
+    slow = {"torch._dynamo", "torch._inductor", "torch.distributed.fsdp"}
+    assert not slow & set(sys.modules)
+    assert not torch.npu.is_initialized()
+
+
+def autocast_state():
+    assert not torch.is_autocast_enabled()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.is_autocast_enabled()
+        assert torch.is_autocast_enabled(device_type="cuda")
+        assert not torch.is_autocast_enabled("cpu")
+        assert torch.get_autocast_gpu_dtype() == torch.bfloat16
+    x = torch.ones(1, 1).cuda()
+    for device in (["cuda"], []):
+        torch.set_autocast_enabled(*device, True)
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        assert (x @ x).dtype == torch.bfloat16
+        torch.set_autocast_gpu_dtype(torch.float16)
+        assert (x @ x).dtype == torch.float16
+        torch.set_autocast_enabled(*device, enabled=False)
+        assert (x @ x).dtype == torch.float32
+
+
+def device_arguments():
+    with torch.device("cuda"):
+        assert torch.ones(1).device == nn.Linear(1, 1).weight.device == CARD
+        assert torch.fft.fftfreq(4).device == CARD
+    for frequencies in (torch.fft.fftfreq, torch.fft.rfftfreq):
+        assert frequencies(4, device="cuda").device == CARD
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        assert torch.ones(1).pin_memory("cuda").is_pinned()
+    for device, locations, expected in [
+        ("cpu", {"cpu": "cuda:0"}, "npu"),
+        ("cuda", {"cuda:0": "cpu"}, "cpu"),
+    ]:
+        torch.save(torch.ones(1, device=device), saved := io.BytesIO())
+        saved.seek(0)
+        assert torch.load(saved, map_location=locations).device.type == expected
+
+
+def classes():
+    for event in (torch.Event("cuda"), torch.Event(device="cuda:0"), torch.cuda.Event()):
+        torch.cuda.current_stream().record_event(event)
+        assert isinstance(event, torch.Event)
+        assert event.device.type == "npu"
+
+    class Seeded(torch.Generator):
+        pass
+
+    assert isinstance(torch.default_generator, torch.Generator)
+    assert not isinstance(torch.default_generator, Seeded)
+    assert (type(Seeded("cuda")), Seeded("cuda").device.type) == (Seeded, "npu")
+
+
+def cuda_names():
+    torch.cuda.random.manual_seed(7)
+    assert [generator.initial_seed() for generator in torch.cuda.default_generators] == [7]
+    assert torch.cuda.random.get_rng_state("cuda").equal(torch.npu.get_rng_state())
+    assert torch._utils._get_available_device_type() == "npu"
+    assert torch.cuda.DoubleTensor([1]).dtype == torch.float32
+    assert torch.cuda.amp.grad_scaler.GradScaler is torch.npu.amp.GradScaler
+    assert torch.jit.script(cuda_names) is cuda_names
+
+
+def lazy_modules():
+    for move in (nn.Module.cuda, lambda m: m.to("cuda"), lambda m: m.to(device=CARD)):
+        model = move(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
+        assert model(torch.ones(2, 4, device="cuda")).shape == (2, 3)
+    assert nn.UninitializedParameter().cuda().device == CARD
+
+
+def distributed():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.pipelining import PipelineStage
+
+    assert dist.is_nccl_available()
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    assert dist.group.WORLD._get_backend(torch.device("cuda")).name() == "hccl"
+    assert dist.device_mesh.DeviceMesh("cuda", [0]).device_type == "npu"
+    assert FullyShardedDataParallel(nn.Linear(1, 1), device_id="cuda:0").compute_device == CARD
+    assert PipelineStage(nn.Linear(1, 1), 0, 1, torch.device("cuda:0")).device == CARD
+    dist.destroy_process_group()
+
+
+def compiles():
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def add(x):
+        return x.to("cuda") + torch.ones(1, device="cuda") + int(torch.is_autocast_enabled())
+
+    assert add(torch.ones(1)).item() == 2
+    with torch.autocast("cuda"):
+        assert add(torch.ones(1)).item() == 3
+
+
+import_is_light()
+autocast_state()
+device_arguments()
+classes()
+cuda_names()
+lazy_modules()
+distributed()
+compiles()
