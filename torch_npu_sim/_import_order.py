@@ -12,7 +12,7 @@ import torch
 
 _ANSWER_NAME = re.compile(r"(^|_)(npu_(is_)?available|has_(torch_)?npu)$", re.IGNORECASE)
 _CACHED_FUNCTION = type(functools.cache(len))
-_NEVER_ASK = {*sys.stdlib_module_names, "__main__", "__mp_main__", "torch", "torch_npu_sim"}
+_SKIPPED = {*sys.stdlib_module_names, "__main__", "__mp_main__", "numpy", "torch", "torch_npu_sim"}
 
 
 def _is_stale(answer: Any) -> bool:
@@ -39,7 +39,7 @@ def warn_if_imported_late() -> None:
     misled = {
         package
         for name, module in list(sys.modules.items())
-        if (package := name.partition(".")[0]) not in _NEVER_ASK
+        if (package := name.partition(".")[0]) not in _SKIPPED
         and issubclass(type(module), ModuleType)
         and _remembers_no_npu(module)
     }
