@@ -90,7 +90,7 @@ file(CONFIGURE OUTPUT ${dist_info}/METADATA
      CONTENT "Metadata-Version: 2.1\nName: torch_npu\nVersion: @TORCH_VERSION@\n")
 file(CONFIGURE OUTPUT ${dist_info}/entry_points.txt
      CONTENT "[torch.backends]\ntorch_npu = torch_npu_sim._registration:register\n")
-install(DIRECTORY ${dist_info} DESTINATION npu_sim_tools/dropin)
+install(DIRECTORY ${dist_info} DESTINATION torch_npu_sim/dropin)
 
 if(NPU_SIM_BUILD_TESTS)
   enable_testing()

@@ -5,7 +5,6 @@ class Family:
     name: str
     has_saturation_mode: bool
     has_inf_nan_mode: bool
-    has_dtype_lists: bool
     saturates_fp32: bool
     bf16: bool
     fp8: bool
@@ -21,14 +20,7 @@ class Chip:
     memory: int
     memory_is_assumed: bool
 
-class OpDtypes:
-    aten_op: str
-    aclnn_op: str
-    a2_a3: list[str]
-    a950: list[str]
-
 def all_chips() -> list[Chip]: ...
-def all_op_dtypes() -> list[OpDtypes]: ...
 def find_chip(typed: str | bytes, setting: str, /) -> Chip: ...
 def parse_card_count(typed: str | bytes, setting: str, /) -> int: ...
 def parse_memory(typed: str | bytes, setting: str, /) -> int: ...

@@ -4,7 +4,7 @@
 #include <map>
 #include <random>
 
-#include "chip/op_dtypes.h"
+#include "chip/op_records.h"
 #include "chip/settings.h"
 
 namespace npu_sim::chip {
@@ -92,10 +92,19 @@ TEST(Settings, RandomTextIsReadOrRefusedByName) {
   }
 }
 
-TEST(OpDtypes, DefaultOverloadsLoseTheirSuffix) {
-  ASSERT_NE(find_op_dtypes("mm"), nullptr);
-  EXPECT_EQ(find_op_dtypes("mm")->aclnn_op, "aclnnMm");
-  EXPECT_EQ(find_op_dtypes("mm.out"), nullptr);
+TEST(OpRecords, ALineHoldsFactsAndTheirWords) {
+  const OpRecord record = parse_record("npu::op.out: moves;  selectors index  mask");
+  EXPECT_EQ(record.op, "npu::op.out");
+  EXPECT_TRUE(record.has(Fact::kMoves));
+  EXPECT_FALSE(record.has(Fact::kWhole));
+  EXPECT_TRUE(record.names(Fact::kSelectors, "mask"));
+  EXPECT_EQ(record.words(Fact::kSelectors).size(), 2U);
+}
+
+TEST(OpRecords, AMalformedLineIsAnError) {
+  for (const char* line : {"add moves", "add: mooves", "add: moves fast", "add: dtypes A2"}) {
+    EXPECT_THROW(parse_record(line), std::logic_error) << line;
+  }
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "policy/events.h"
+#include "op/listener.h"
 #include "runtime/device.h"
 #include "runtime/memory/pinned_memory.h"
 #include "runtime/overflow_flag.h"
@@ -50,10 +50,11 @@ TEST(Concurrency, AccountsAddUp) {
   }
 }
 
-struct Counter final : policy::Observer {
-  void on_event(const policy::Event& event) override { overflowed_elements += event.count; }
-  void on_op() override {}
-  void on_peak(double /*magnitude*/, c10::ScalarType /*dtype*/) override {}
+struct Counter final : op::Listener {
+  bool on_finding(const op::Finding& finding) override {
+    overflowed_elements += finding.count;
+    return false;
+  }
 
   std::atomic<int64_t> overflowed_elements = 0;
 };
@@ -61,25 +62,36 @@ struct Counter final : policy::Observer {
 TEST(Concurrency, FlagsAndEventsStayWithTheirCard) {
   const runtime::ChipOverride chip("Ascend910A", std::nullopt, std::nullopt);
   Counter counter;
-  policy::active_observer = &counter;
+  op::add_listener(&counter);
   on_each_thread([](const at::TensorOptions& options, int /*round*/) {
     const bool overflows = options.device().index() % 2 == 1;
     EXPECT_EQ(at::full({3}, overflows ? 12 : 0, options).exp().max().item<float>(),
               overflows ? 65504 : 1);
   });
-  policy::active_observer = nullptr;
+  op::remove_listener(&counter);
   EXPECT_EQ(counter.overflowed_elements, 3 * kRounds * kThreads / 2);
   for (int card = 0; card < kCards; ++card) {
     EXPECT_EQ(runtime::overflow_flag(card), card % 2 == 1);
   }
 }
 
+// A 910A refuses bf16 and a 950 overflows it. Only an op that saw both chips could saturate it.
 TEST(Concurrency, EachOpSeesOneChip) {
-  on_each_thread([](const at::TensorOptions& options, int round) {
+  std::atomic<int> refused = 0;
+  std::atomic<int> ran = 0;
+  on_each_thread([&](const at::TensorOptions& options, int round) {
+    const at::Tensor input = at::full({4096}, 100, at::kBFloat16).to(options.device());
     const runtime::ChipOverride chip(round % 2 == 0 ? "910A" : "950", std::nullopt, std::nullopt);
-    const auto result = at::full({}, 12, options).exp().item<float>();
-    EXPECT_TRUE(result == 65504 || std::isinf(result));
+    try {
+      EXPECT_TRUE(input.exp().cpu().isinf().all().item<bool>());
+      ++ran;
+    } catch (const c10::Error& error) {
+      EXPECT_NE(error.msg().find("DT_BFLOAT16"), std::string::npos);
+      ++refused;
+    }
   });
+  EXPECT_GT(refused, 0);
+  EXPECT_GT(ran, 0);
   EXPECT_EQ(runtime::rules().chip.name, "Ascend950");
 }
 
