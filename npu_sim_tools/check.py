@@ -3,40 +3,39 @@
 import json
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from npu_sim_tools import activation
+from npu_sim_tools import activation, journal, processes
 from npu_sim_tools.chips import Choice
-from npu_sim_tools.findings import Report
-from npu_sim_tools.report import ChipRun, exit_status, html, terminal
+from npu_sim_tools.report import INCOMPLETE, ChipRun, exit_status, html, terminal
+from npu_sim_tools.shared_input import InheritedInput, input_for
 
 _SECONDS_BETWEEN_PROGRESS = 10
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# A program may handle these and go on, as when a scheduler asks it for a checkpoint.
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 
 
-def _read_reports(directory: str) -> Report:
-    merged = Report()
-    for file in Path(directory).glob("*.json"):
-        merged.merge(Report.from_json(file.read_text()))
-    return merged
-
-
-class _Interruptions:
-    """Keeps this process alive through Ctrl-C and SIGTERM, so that it can still report."""
+class _Signals:
+    """Passes signals on to the program, and keeps this process alive so that it can report."""
 
     def __init__(self) -> None:
-        self.happened = False
+        self.interrupted = False
         self._unsent: list[tuple[int, float]] = []
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._note)
+        for number in (*_ENDING_SIGNALS, *_OTHER_SIGNALS):
+            # An ignored signal stays so, by the program too: nohup relies on it.
+            ignored = signal.getsignal(number) == signal.SIG_IGN
+            if not ignored or number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:
         # A terminal sends Ctrl-C to the program too, and a second one would cut its exit short.
         self._unsent.append((number, time.monotonic() + (2 if number == signal.SIGINT else 0)))
-        self.happened = True
+        self.interrupted |= number in _ENDING_SIGNALS
+        processes.adopt_orphans()
 
     def forward_to(self, process: "subprocess.Popen[bytes]") -> None:
         while self._unsent and self._unsent[0][1] <= time.monotonic():
@@ -44,26 +43,37 @@ class _Interruptions:
 
 
 def _run(
-    command: list[str], environment: dict[str, str], choice: Choice, interruptions: _Interruptions
+    command: list[str],
+    environment: dict[str, str],
+    choice: Choice,
+    signals: _Signals,
+    stdin: InheritedInput,
 ) -> ChipRun:
+    chip = choice.chip.name
+    terminal.print_note(f"running on {chip}")
     with tempfile.TemporaryDirectory(prefix="npu-sim-", ignore_cleanup_errors=True) as directory:
         settings = {"NPU_SIM_SOC": choice.typed, activation.REPORT_DIR_VARIABLE: directory}
-        process = subprocess.Popen(command, env={**environment, **settings})
+        reader = journal.Reader(directory)
         started = last_progress = time.monotonic()
-        while True:
-            try:
-                status = process.wait(_POLL_SECONDS)
-            except subprocess.TimeoutExpired:
-                interruptions.forward_to(process)
-            else:
-                return ChipRun(
-                    choice.chip.name, status, interruptions.happened, _read_reports(directory)
-                )
+        process = stdin.start(command, env={**environment, **settings})
+        while (status := process.poll()) is None:
+            stdin.feed(process, _POLL_SECONDS)
+            signals.forward_to(process)
             if time.monotonic() - last_progress >= _SECONDS_BETWEEN_PROGRESS:
+                terminal.print_progress(chip, time.monotonic() - started, reader.report())
                 last_progress = time.monotonic()
-                terminal.print_progress(
-                    choice.chip.name, last_progress - started, _read_reports(directory)
-                )
+        if signals.interrupted or status < 0:
+            processes.end_children()
+        return ChipRun(chip, status, signals.interrupted, reader.report())
+
+
+def _write(file: Path, text: str) -> bool:
+    try:
+        file.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        terminal.print_note(f"cannot write the report to {str(file)!r}: {error.strerror}")
+        return False
+    return True
 
 
 def check(
@@ -73,22 +83,18 @@ def check(
     json_file: Path | None,
     html_file: Path | None,
 ) -> int:
-    interruptions = _Interruptions()
+    signals, stdin = _Signals(), input_for(len(chips))
     runs: list[ChipRun] = []
     for choice in chips:
-        if not (runs and interruptions.happened):
-            print(f"npu-sim: running on {choice.chip.name}", file=sys.stderr, flush=True)
-            runs.append(_run(command, environment, choice, interruptions))
+        if not (runs and signals.interrupted):
+            runs.append(_run(command, environment, choice, signals, stdin))
 
+    status = exit_status(runs)
     program = [part for part in command[1:2] if part != "--"] + command[2:]
-    if json_file:
-        data = {
-            "program": program,
-            "exit_status": exit_status(runs),
-            "runs": [r.to_dict() for r in runs],
-        }
-        json_file.write_text(json.dumps(data, indent=2) + "\n")
-    if html_file:
-        html_file.write_text(html.render(program, runs), encoding="utf-8", errors="replace")
+    if html_file and not _write(html_file, html.render(program, runs)):
+        status = INCOMPLETE
+    data = {"program": program, "exit_status": status, "runs": [run.to_dict() for run in runs]}
+    if json_file and not _write(json_file, json.dumps(data, indent=2) + "\n"):
+        status = INCOMPLETE
     terminal.print_report(runs)
-    return exit_status(runs)
+    return status

@@ -40,10 +40,16 @@ def _make_parser() -> argparse.ArgumentParser:
         help="report what will break on each chip",
         usage=usage,
         allow_abbrev=False,
-        epilog="Exits with 0 when clean, 1 with findings, and 2 if the program failed.",
+        epilog="Exits with 0 when clean, 1 with findings, and 2 if the program failed or ran "
+        "no op on the device, or a report could not be written.",
     )
     check.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     check.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
+    check.add_argument(
+        "--stop-at-refusal",
+        action="store_true",
+        help="raise the chip's error at a refused op, instead of running it to find more",
+    )
     _add_program_arguments(check, "a chip; repeat the option or use commas for several")
     return parser
 
@@ -80,6 +86,23 @@ def _chosen_chips(options: argparse.Namespace) -> list[chips.Choice]:
     )
 
 
+def _check_writable(files: list[Path]) -> None:
+    """Only opening a file tells for sure. It is left as it was."""
+    if len({os.path.realpath(file) for file in files}) < len(files):
+        raise ValueError("--json and --html name the same file")
+    for file in files:
+        try:
+            if file.is_fifo() and os.access(file, os.W_OK):
+                continue  # Its reader would take our closing it for the end of the report.
+            existed = file.exists()
+            os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+            if not existed:
+                file.resolve().unlink()
+        except OSError as error:
+            reason = f"cannot write the report to {str(file)!r}: {error.strerror}"
+            raise ValueError(reason) from None
+
+
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
     """Replacing this process passes on its streams, signals and exit status."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -98,12 +121,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if len(chosen) > 1:
                 raise ValueError("run takes one chip; check takes several")
             _become(command, {**environment, "NPU_SIM_SOC": chosen[0].typed})
-        for file in filter(None, (options.json, options.html)):
-            if file.is_dir() or not os.access(file.parent, os.W_OK):
-                raise ValueError(f"cannot write the report to {str(file)!r}")
+        _check_writable([file for file in (options.json, options.html) if file])
     except ValueError as error:
         options.parser.error(str(error))
 
     from npu_sim_tools.check import check  # `run` need not wait for the report libraries.
+    from npu_sim_tools.journal import STOP_AT_REFUSAL_VARIABLE
 
+    environment[STOP_AT_REFUSAL_VARIABLE] = "1" * options.stop_at_refusal
     return check(command, environment, chosen, options.json, options.html)

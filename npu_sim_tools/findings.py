@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import itertools
-import json
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -19,6 +18,7 @@ class Kind(str, enum.Enum):
     FLOAT64 = "float64"
     STOCK_GRAD_SCALER = "stock_grad_scaler"
     OUT_OF_MEMORY = "out_of_memory"
+    STUCK_GRAD_SCALER = "stuck_grad_scaler"
 
 
 _REMEDIES = {
@@ -28,6 +28,8 @@ _REMEDIES = {
     Kind.FLOAT64: "Use float32 here, or move the tensor to the CPU before casting it.",
     Kind.STOCK_GRAD_SCALER: "Use torch.npu.amp.GradScaler, which shares the overflow flag.",
     Kind.OUT_OF_MEMORY: "Use a smaller batch, activation checkpointing, or a larger card.",
+    Kind.STUCK_GRAD_SCALER: "Remove the Inf or NaN from the gradients. If the scale was only still "
+    "too high, run more steps or lower init_scale.",
 }
 
 
@@ -64,12 +66,14 @@ class Finding:
     detail: str
     time: float
     count: int = 1
+    raised: bool = False
+    """Whether the program got the chip's error."""
 
     @property
     def key(self) -> FindingKey:
         """Equal for repeats."""
         where = (self.location, self.library, self.module, self.backward)
-        return (self.kind, self.chip, self.op, self.dtype, *where)
+        return (self.kind, self.chip, self.op, self.dtype, self.raised, *where)
 
     @property
     def remedy(self) -> str:
@@ -111,6 +115,20 @@ def fold(findings: Iterable[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=lambda finding: finding.time):
         folded.setdefault(finding.key, dataclasses.replace(finding, count=0)).count += finding.count
     return list(folded.values())
+
+
+def first_departure(findings: Iterable[Finding]) -> Finding | None:
+    """Where the run left the chip's path: the first refused op that ran instead of raising."""
+    ran = (finding for finding in findings if finding.kind == Kind.REFUSED and not finding.raised)
+    return min(ran, key=lambda finding: finding.time, default=None)
+
+
+def describe_departure(finding: Finding, place: object, option: str) -> str:
+    return (
+        f"The run left the chip's path at {place or 'an unknown line'}: the chip raises an error "
+        f"for {finding.op} there, but here it ran. What follows may not happen on the chip. "
+        f"Pass {option} to raise as the chip does."
+    )
 
 
 @dataclasses.dataclass
@@ -166,33 +184,30 @@ class Report:
     peak_memory: int = 0
     capacity: int = 0
     magnitudes: Magnitudes = dataclasses.field(default_factory=Magnitudes)
+    used_device: bool = False
 
-    def merge(self, other: "Report") -> None:
-        self.findings = fold(self.findings + other.findings)
-        self.caught = fold(self.caught + other.caught)
-        self.peak_memory = max(self.peak_memory, other.peak_memory)
-        self.capacity = max(self.capacity, other.capacity)
-        self.magnitudes.merge(other.magnitudes)
+    @classmethod
+    def merged(cls, reports: list["Report"]) -> "Report":
+        magnitudes = Magnitudes()
+        for report in reports:
+            magnitudes.merge(report.magnitudes)
+        return cls(
+            fold(finding for report in reports for finding in report.findings),
+            fold(finding for report in reports for finding in report.caught),
+            max((report.peak_memory for report in reports), default=0),
+            max((report.capacity for report in reports), default=0),
+            magnitudes,
+            any(report.used_device for report in reports),
+        )
 
     def to_dict(self) -> dict[str, Any]:
+        departure = first_departure(self.findings)
         return {
             "findings": [finding.to_dict() for finding in self.findings],
             "caught": [finding.to_dict() for finding in self.caught],
             "peak_memory": self.peak_memory,
             "capacity": self.capacity,
             "magnitudes": vars(self.magnitudes),
+            "used_device": self.used_device,
+            "left_chip_path": departure and departure.to_dict(),
         }
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict())
-
-    @classmethod
-    def from_json(cls, text: str) -> "Report":
-        data = json.loads(text)
-        return cls(
-            list(map(Finding.from_dict, data["findings"])),
-            list(map(Finding.from_dict, data["caught"])),
-            data["peak_memory"],
-            data["capacity"],
-            Magnitudes(**data["magnitudes"]),
-        )

@@ -4,10 +4,14 @@ import collections
 import dataclasses
 import os
 import re
-import signal
 from typing import Any
 
-from npu_sim_tools.findings import Kind, Location, Report
+from npu_sim_tools import processes
+from npu_sim_tools.findings import Kind, Location, Report, describe_departure, first_departure
+
+INCOMPLETE = 2
+"""The exit status of a check that could not be carried out in full."""
+_IDLE = "ran no op on the device"
 
 
 @dataclasses.dataclass
@@ -22,15 +26,27 @@ class ChipRun:
         """Why the run is incomplete, if it is."""
         if self.interrupted:
             return "was interrupted"
-        if self.program_status < 0:
-            return f"was killed ({signal.strsignal(-self.program_status)})"
-        return f"exited with status {self.program_status}" if self.program_status else None
+        if self.program_status:
+            return processes.ending(self.program_status)
+        return None if self.report.used_device or self.report.findings else _IDLE
 
     @property
     def verdict(self) -> str:
+        if self.failure == _IDLE:
+            return "nothing was checked, because no op ran on the device"
         count = len(self.report.findings)
         text = f"{count or 'no'} finding{'s' * (count != 1)}"
         return f"{text} before the program {self.failure}" if self.failure else text
+
+    @property
+    def caution(self) -> str | None:
+        """What the reader must know before the findings."""
+        if self.failure == _IDLE:
+            return 'Make sure that the program moves its model and data to the device "npu".'
+        if finding := first_departure(self.report.findings):
+            place = finding.location and short(finding.location)
+            return describe_departure(finding, place, "--stop-at-refusal")
+        return None
 
     @property
     def memory(self) -> str:
@@ -51,7 +67,7 @@ def _size(count: int) -> str:
 
 def exit_status(runs: list[ChipRun]) -> int:
     if any(run.failure for run in runs):
-        return 2
+        return INCOMPLETE
     return int(any(run.report.findings for run in runs))
 
 

@@ -1,7 +1,12 @@
 """The report for a terminal; plain text when piped."""
 
+import contextlib
+import io
+import os
 import re
 import sys
+from collections.abc import Iterator
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -45,6 +50,8 @@ def _print_finding(console: Console, number: int, finding: Finding, colour: str)
 def _print_run(console: Console, run: ChipRun) -> None:
     colour = "bold red" if run.report.findings or run.failure else "bold green"
     console.print(Text.assemble("\n", (f"{run.chip}: {run.verdict}", colour)))
+    if run.caution:
+        console.print(_text(run.caution, "yellow"))
     advised = set()
     for number, finding in enumerate(run.report.findings, 1):
         _print_finding(console, number, finding, "red")
@@ -60,22 +67,44 @@ def _print_run(console: Console, run: ChipRun) -> None:
     console.print(Text(f"Peak memory: {run.memory}"))
 
 
-def print_report(runs: list[ChipRun]) -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+@contextlib.contextmanager
+def _console(stream: TextIO | None) -> Iterator[Console]:
+    """A terminal that has hung up, or a reader that has left, must not change the exit status."""
+    text, is_terminal = io.StringIO(), bool(stream and stream.isatty())
     console = Console(
-        soft_wrap=True, highlight=False, width=None if sys.stdout.isatty() else 10_000
+        file=text,
+        force_terminal=is_terminal or None,
+        soft_wrap=True,
+        highlight=False,
+        width=None if is_terminal else 10_000,
     )
-    if len(runs) > 1:
-        headings, *rows = overview(runs)
-        table = Table(*headings, box=box.SIMPLE_HEAD if console.is_terminal else None)
-        for row in rows:
-            table.add_row(*row)
-        console.print(Padding(table, (1, 0, 0, 0), expand=False))
-    for run in runs:
-        _print_run(console, run)
+    yield console
+    if stream:
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
+        try:
+            print(text.getvalue(), end="", file=stream, flush=True)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def print_report(runs: list[ChipRun]) -> None:
+    with _console(sys.stdout) as console:
+        if len(runs) > 1:
+            headings, *rows = overview(runs)
+            table = Table(*headings, box=box.SIMPLE_HEAD if console.is_terminal else None)
+            for row in rows:
+                table.add_row(*row)
+            console.print(Padding(table, (1, 0, 0, 0), expand=False))
+        for run in runs:
+            _print_run(console, run)
+
+
+def print_note(text: str, style: str = "") -> None:
+    with _console(sys.stderr) as console:
+        console.print(_text(f"npu-sim: {text}", style))
 
 
 def print_progress(chip: str, seconds: float, report: Report) -> None:
     """A line, not a live display, since the program shares the terminal."""
-    text = f"npu-sim: {chip}, {seconds:.0f} s, step {report.magnitudes.steps}, "
-    Console(stderr=True).print(Text(text + f"findings so far: {len(report.findings)}", "dim"))
+    progress = f"{chip}, {seconds:.0f} s, step {report.magnitudes.steps}"
+    print_note(f"{progress}, findings so far: {len(report.findings)}", "dim")

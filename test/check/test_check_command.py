@@ -37,6 +37,10 @@ def test_two_chips_in_every_format(tmp_path):
     ]
     assert 'train.py:3  model.forward = lambda x: model["<img src=x>[red]"]' in text
     assert "\x1b" not in text
+    assert text.count("The run left the chip's path at train.py:5") == 1
+    assert page.read_text().count("path at train.py:5") == 1
+    old, new = (run["left_chip_path"] for run in data["runs"])
+    assert (old["op"], old["location"]["line"], new) == ("cast", 5, None)
 
     tags, parser = [], html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
@@ -49,6 +53,34 @@ def test_clean_run(tmp_path):
     text, data = check(tmp_path, "import torch; torch.ones(256).npu()", "--memory=1MiB", status=0)
     assert "Ascend950: no findings\nPeak memory: 1 KiB of 1 MiB" in text
     assert data["exit_status"] == 0
+
+
+def test_run_without_a_device_op_does_not_pass(tmp_path):
+    source = "import torch; torch.npu.set_device(0); torch.ones(1).exp()"
+    text, data = check(tmp_path, source, status=2)
+    assert "Ascend950: nothing was checked, because no op ran on the device" in text
+    assert (data["runs"][0]["program_status"], data["runs"][0]["used_device"]) == (0, False)
+
+
+def test_process_that_ends_abruptly_has_still_used_the_device(tmp_path):
+    source = "import os, torch; torch.ones(1).npu(); os._exit(0)"
+    assert check(tmp_path, source, status=0)[1]["runs"][0]["used_device"]
+
+
+def test_stop_at_refusal_takes_the_chips_branch(tmp_path):
+    source = """
+        import torch
+        try:
+            torch.ones(1).npu().bfloat16()
+        except RuntimeError:
+            torch.tensor(12.0).half().npu().exp()
+        """
+    text, data = check(tmp_path, source, "--soc=910A", "--stop-at-refusal", status=1)
+    (run,) = data["runs"]
+    found = [(f["kind"], f["raised"]) for f in run["findings"]]
+    assert found == [("refused", True), ("overflow", False)]
+    assert run["left_chip_path"] is None
+    assert "left the chip's path" not in text
 
 
 OVERFLOW = "import os, torch\ntorch.tensor(12.0).half().npu().exp()\n"
@@ -90,10 +122,10 @@ def test_child_processes_and_ranks_are_included(tmp_path):
             dist.barrier()
 
         if __name__ == "__main__":
-            torch.zeros(1).npu().reciprocal()
             for rank, method in enumerate(["fork", "spawn"]):
                 multiprocessing.get_context(method).Process(target=work, args=[rank]).start()
+            torch.zeros(1).npu().reciprocal()  # A child forked after this could not use the device.
         """
     _, data = check(tmp_path, source, "--soc=910A", status=1)
-    found = [(f["op"], f["count"]) for f in data["runs"][0]["findings"]]
-    assert found == [("reciprocal", 1), ("GradScaler.update", 2), ("log", 10)]
+    found = {f["op"]: f["count"] for f in data["runs"][0]["findings"]}
+    assert found == {"reciprocal": 1, "GradScaler.update": 2, "log": 10}

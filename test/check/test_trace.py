@@ -1,5 +1,7 @@
 """`torch_npu_sim.trace()`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -67,6 +69,31 @@ def test_every_refusal_is_listed_and_the_program_goes_on():
     found = [(f.kind, f.op) for f in t.findings]
     assert found == [(Kind.REFUSED, "cast"), (Kind.REFUSED, "sum"), (Kind.FLOAT64, "to")]
     assert t.findings[2].location.source == "nn.Linear(1, 1).npu().double()"
+
+
+@pytest.mark.usefixtures("on_910a")
+@pytest.mark.parametrize("stop", [False, True])
+def test_run_leaves_the_chips_path_unless_it_stops_at_a_refusal(stop):
+    def narrow():
+        try:
+            return torch.ones(1).npu().bfloat16() + 1
+        except RuntimeError:
+            return torch.ones(1).npu().half()
+
+    with trace(stop_at_refusal=stop) as t, trace(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(narrow).result().dtype == (torch.float16 if stop else torch.bfloat16)
+    found = [(f.op, f.raised) for f in t.findings]
+    assert found == ([("cast", True)] if stop else [("cast", False), ("add", False)])
+    assert t.left_chip_path == (None if stop else t.findings[0])
+
+
+def test_only_device_ops_count_as_using_it():
+    x = npu([1])
+    with trace() as outer:
+        x + 1
+        with trace() as inner:
+            torch.ones(1) + 1
+    assert (outer.used_device, inner.used_device) == (True, False)
 
 
 def test_memory_against_capacity():

@@ -10,12 +10,13 @@ __all__ = ["Trace", "trace"]
 
 
 @contextlib.contextmanager
-def trace() -> Iterator[Trace]:
+def trace(stop_at_refusal: bool = False) -> Iterator[Trace]:
     """Collect findings from every thread inside the block.
 
-    An op that the chip refuses is recorded and then runs, so that one run lists them all.
+    An op that the chip refuses is recorded and then runs, so that one run lists them all. With
+    `stop_at_refusal` it is recorded and then raises the chip's error.
     """
-    collector = Trace()
+    collector = Trace(stop_at_refusal)
     session.attach(collector)
     try:
         yield collector

@@ -1,49 +1,53 @@
 """One trace's findings and measurements."""
 
-import copy
+from npu_sim_tools import journal
+from npu_sim_tools.findings import Finding, Magnitudes, Report, first_departure
+from npu_sim_tools.ledger import Ledger
 
-from npu_sim_tools.findings import Finding, FindingKey, Magnitudes, Report, fold
 
+class Listener:
+    """What the session keeps up to date: measurements here, and findings in a log."""
 
-class Trace:
-    """What `torch_npu_sim.trace()` yields. Memory and magnitudes are complete once it ends."""
-
-    def __init__(self) -> None:
+    def __init__(self, log: Ledger | journal.Writer, stop_at_refusal: bool) -> None:
         self.peak_memory = 0
         """The most bytes allocated on any one card."""
         self.capacity = 0
         self.magnitudes = Magnitudes()
-        self._findings: dict[FindingKey, Finding] = {}
-        self._caught: dict[FindingKey, Finding] = {}
-        self._awaiting_scaler: dict[FindingKey, Finding] = {}
+        self.used_device = False
+        """Whether any op ran on the device."""
+        self._log = log
+        self._stop_at_refusal = stop_at_refusal
 
-    @property
-    def findings(self) -> list[Finding]:
-        """Everything that fails a check, earliest first, with repeats folded."""
-        return fold([*self._findings.values(), *self._awaiting_scaler.values()])
-
-    @property
-    def caught(self) -> list[Finding]:
-        """Overflows that a GradScaler noticed and backed off from."""
-        return fold(self._caught.values())
-
-    def report(self) -> Report:
-        return Report(self.findings, self.caught, self.peak_memory, self.capacity, self.magnitudes)
-
-    def _add(self, finding: Finding, scaler_may_catch: bool) -> None:
-        _merge(self._awaiting_scaler if scaler_may_catch else self._findings, finding)
-
-    def _scale_updated(self, backed_off: bool) -> None:
-        awaiting, self._awaiting_scaler = self._awaiting_scaler, {}
-        for finding in awaiting.values():
-            _merge(self._caught if backed_off else self._findings, finding)
+    def _report(self, findings: list[Finding], caught: list[Finding]) -> Report:
+        measured = self.peak_memory, self.capacity, self.magnitudes, self.used_device
+        return Report(findings, caught, *measured)
 
     def _changed(self) -> None:
         """Called after each event and each step."""
 
 
-def _merge(findings: dict[FindingKey, Finding], finding: Finding) -> None:
-    if earlier := findings.get(finding.key):
-        earlier.count += finding.count
-    else:
-        findings[finding.key] = copy.copy(finding)
+class Trace(Listener):
+    """What `torch_npu_sim.trace()` yields. Its measurements are complete once it ends."""
+
+    _log: Ledger
+
+    def __init__(self, stop_at_refusal: bool = False) -> None:
+        super().__init__(Ledger(), stop_at_refusal)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Everything that fails a check, earliest first, with repeats folded."""
+        return self._log.findings
+
+    @property
+    def caught(self) -> list[Finding]:
+        """Overflows that a GradScaler backed off from, and then recovered."""
+        return self._log.caught
+
+    @property
+    def left_chip_path(self) -> Finding | None:
+        """The first refused op that ran anyway. The chip would have raised an error there."""
+        return first_departure(self.findings)
+
+    def report(self) -> Report:
+        return self._report(self.findings, self.caught)

@@ -1,59 +1,61 @@
-"""Traces a whole process for `npu-sim check`, keeping a report on disk in case it is killed."""
+"""Traces a whole process for `npu-sim check`, keeping its report on disk in case it is killed."""
 
 import atexit
-import contextlib
 import multiprocessing.util
 import os
 import time
-import uuid
-from pathlib import Path
 
+from npu_sim_tools import journal
+from npu_sim_tools.findings import Report
+from torch_npu_sim import npu
 from torch_npu_sim.tracing import session
-from torch_npu_sim.tracing.collector import Trace
+from torch_npu_sim.tracing.collector import Listener
 
 _SECONDS_BETWEEN_SAVES = 0.5
 
 
-class _Recorder(Trace):
-    def __init__(self, directory: str) -> None:
-        self._directory = Path(directory)
-        self._reset()
+class _Recorder(Listener):
+    _log: journal.Writer
 
-    def _reset(self) -> None:
-        super().__init__()
-        self._path = self._directory / f"{uuid.uuid4().hex}.json"
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._stops = bool(os.environ.get(journal.STOP_AT_REFUSAL_VARIABLE))
+        self.reset()
+
+    def reset(self) -> None:
+        super().__init__(journal.Writer(self._directory), self._stops)
         self._saved_at = 0.0
-        self._saved_sizes = (0, 0, 0)
         self._finished = False
 
-    def _sizes(self) -> tuple[int, int, int]:
-        return len(self._findings), len(self._caught), len(self._awaiting_scaler)
-
     def _changed(self) -> None:
-        due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        if due or self._sizes() != self._saved_sizes:
-            self._save()
+        if self.used_device and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self._log.save_measurements(self._report([], []))
+            self._saved_at = time.monotonic()
 
-    def _save(self) -> None:
-        # A process that outlives the check has nowhere left to report to.
-        with contextlib.suppress(FileNotFoundError):
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(self.report().to_json())
-            draft.replace(self._path)
-        self._saved_at, self._saved_sizes = time.monotonic(), self._sizes()
+    def note_first_use(self) -> None:
+        """A process that is killed, as a pool's workers are, never counts its launches."""
+        if not self._saved_at:
+            self._log.save_measurements(Report(used_device=True))
 
     def finish(self) -> None:
         if not self._finished:
             self._finished = True
             session.detach(self)
-            self._save()
+            self._log.save_measurements(self._report([], []))
 
 
 def record_process(directory: str) -> None:
     recorder = _Recorder(directory)
     session.attach(recorder)
+    initialize = npu._lazy_init
+
+    def initialize_and_note() -> None:
+        initialize()
+        recorder.note_first_use()
+
+    npu._lazy_init = initialize_and_note  # Torch calls it before its first tensor on the device.
     atexit.register(recorder.finish)
-    os.register_at_fork(after_in_child=recorder._reset)
+    os.register_at_fork(after_in_child=recorder.reset)
     # Forked workers of multiprocessing skip atexit.
     multiprocessing.util.register_after_fork(
         recorder, lambda child: multiprocessing.util.Finalize(None, child.finish, exitpriority=0)

@@ -1,17 +1,16 @@
 """Turns the device's events into findings, for every trace that is running."""
 
+import dataclasses
 import inspect
 import os
 import threading
 import time
 
-import torch
-import torch.distributed as dist
-
 from npu_sim_tools.findings import Finding, Kind
-from torch_npu_sim import _C, npu
-from torch_npu_sim.tracing import sources
-from torch_npu_sim.tracing.collector import Trace
+from npu_sim_tools.ledger import SkippedStep
+from torch_npu_sim import _C
+from torch_npu_sim.tracing import scalers, sources
+from torch_npu_sim.tracing.collector import Listener
 from torch_npu_sim.tracing.modules import ModuleTracker
 
 _KINDS = {
@@ -20,38 +19,16 @@ _KINDS = {
     _C.EventKind.REFUSED: Kind.REFUSED,
     _C.EventKind.DOWNCAST: Kind.FLOAT64,
     _C.EventKind.OUT_OF_MEMORY: Kind.OUT_OF_MEMORY,
-    _C.EventKind.SCALE_UPDATED: Kind.STOCK_GRAD_SCALER,
+    _C.EventKind.SCALE_UPDATED: Kind.STUCK_GRAD_SCALER,
 }
-
-
-def _calling_scaler() -> torch.amp.GradScaler | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.amp.grad_scaler":
-            candidate = frame.f_locals.get("self")
-            if isinstance(candidate, torch.amp.GradScaler):
-                return candidate
-        frame = frame.f_back
-    return None
-
-
-def _stock_scaler_hazard() -> str | None:
-    """What the scaler that is updating shares the overflow flag with, and should not."""
-    scaler = _calling_scaler() if _C.rules().saturate else None
-    if scaler is None or isinstance(scaler, npu.amp.GradScaler):
-        return None
-    if (optimizers := len(scaler._per_optimizer_states)) > 1:
-        return f"{optimizers} optimizers: only the first sees an overflow"
-    if dist.is_available() and dist.is_initialized() and (ranks := dist.get_world_size()) > 1:
-        return f"{ranks} ranks: only the rank that overflowed skips the step"
-    return None
 
 
 class _Session:
     def __init__(self) -> None:
-        self.traces: list[Trace] = []
+        self.traces: list[Listener] = []
         self.modules = ModuleTracker(self._end_step)
         self._scaler_found_overflow = False
+        self._launches = _C.traced_launches()
         _C.start_tracing(self._on_event, sources.owner_of)
 
     def close(self) -> None:
@@ -61,6 +38,7 @@ class _Session:
     def measure(self) -> None:
         """Hand the peaks since the last call to the running traces."""
         peaks = _C.take_peaks()
+        before, self._launches = self._launches, _C.traced_launches()
         if not _C.is_initialized():
             return
         memory = max(map(_C.take_high_water_mark, range(_C.card_count())), default=0)
@@ -69,6 +47,7 @@ class _Session:
         for trace in self.traces:
             trace.peak_memory, trace.capacity = max(trace.peak_memory, memory), capacity
             trace.magnitudes.add(by_path)
+            trace.used_device |= self._launches > before
 
     def _end_step(self) -> None:
         with _lock:
@@ -79,12 +58,13 @@ class _Session:
 
     def _on_event(
         self, event: _C.Event, user: "_C.Line", library: "_C.Line", module: int, backward: bool
-    ) -> None:
+    ) -> bool:
+        """True makes a refused op raise."""
         if event.kind == _C.EventKind.NON_FINITE_GRADIENTS:
             self._scaler_found_overflow = True
-            return
+            return False
         updates_scale = event.kind == _C.EventKind.SCALE_UPDATED
-        detail = _stock_scaler_hazard() if updates_scale else event.message
+        stops = event.kind == _C.EventKind.REFUSED and any(t._stop_at_refusal for t in self.traces)
         finding = Finding(
             kind=_KINDS[event.kind],
             chip=_C.rules().chip.name,
@@ -98,21 +78,36 @@ class _Session:
             elements=0 if updates_scale else event.count,
             input_range=event.input_range,
             saturated=event.saturated,
-            detail=detail or "",
+            detail=event.message,
             time=time.time(),
+            raised=stops or event.kind == _C.EventKind.OUT_OF_MEMORY,
         )
         if finding.kind == Kind.FLOAT64 and _torch_asked_for_cast():
-            return
-        scaler_may_catch = self._scaler_may_catch(finding)
+            return False
         with _lock:
             self.measure()
+            if updates_scale:
+                self._add_scaler_update(finding, backed_off=event.count > 0)
+            else:
+                self._add(finding, self._scaler_may_catch(finding))
             for trace in self.traces:
-                if updates_scale:
-                    trace._scale_updated(backed_off=event.count > 0)
-                if detail is not None:
-                    trace._add(finding, scaler_may_catch)
                 trace._changed()
-        self._scaler_found_overflow &= not updates_scale
+        return stops
+
+    def _add(self, finding: Finding, scaler_may_catch: bool) -> None:
+        for trace in self.traces:
+            trace._log.add(finding, scaler_may_catch)
+
+    def _add_scaler_update(self, update: Finding, backed_off: bool) -> None:
+        self._scaler_found_overflow = False
+        scaler, skipped = scalers.updating_scaler(), None
+        if backed_off or scalers.has_collapsed(scaler):
+            skipped = SkippedStep(update, scalers.backoffs_per_growth(scaler))
+        for trace in self.traces:
+            trace._log.add_scaler_update(scalers.number_of(scaler), skipped)
+        if hazard := scalers.flag_hazard(scaler):
+            finding = dataclasses.replace(update, kind=Kind.STOCK_GRAD_SCALER, detail=hazard)
+            self._add(finding, scaler_may_catch=False)
 
     def _scaler_may_catch(self, finding: Finding) -> bool:
         """True for overflows of scaled values. A smaller scale cannot cure the others."""
@@ -145,7 +140,7 @@ _lock = threading.RLock()
 _session: _Session | None = None
 
 
-def attach(trace: Trace) -> None:
+def attach(trace: Listener) -> None:
     global _session
     with _lock:
         _session = _session or _Session()
@@ -153,7 +148,7 @@ def attach(trace: Trace) -> None:
         _session.traces.append(trace)
 
 
-def detach(trace: Trace) -> None:
+def detach(trace: Listener) -> None:
     global _session
     with _lock:
         if _session is not None:

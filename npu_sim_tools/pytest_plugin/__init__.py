@@ -19,14 +19,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail a test that has findings, such as an overflow or a refused op",
     )
+    group.addoption(
+        "--npu-stop-at-refusal",
+        action="store_true",
+        help="like --npu-check, but a refused op raises the chip's error instead of running",
+    )
+    # An option and not a variable, so that xdist's workers get it and a test's own pytest does not.
+    group.addoption("--npu-assignment", help=argparse.SUPPRESS)
 
 
 def _activate(config: pytest.Config, options: argparse.Namespace) -> None:
-    wanted = getattr(options, "npu_soc", None) or getattr(options, "npu_check", False)
-    if wanted and not config.pluginmanager.has_plugin("npu-sim-active"):
-        from npu_sim_tools.pytest_chips import SimulatedChips
+    names = ("npu_soc", "npu_check", "npu_stop_at_refusal")
+    wanted = any(getattr(options, name, None) for name in names)
+    if wanted and not config.pluginmanager.has_plugin("npu-sim-chips"):
+        from npu_sim_tools.pytest_plugin.roles import register_plugins
 
-        config.pluginmanager.register(SimulatedChips(options), "npu-sim-active")
+        register_plugins(config, options)
 
 
 @pytest.hookimpl(tryfirst=True)
