@@ -29,7 +29,8 @@ _REMEDIES = {
     Kind.STOCK_GRAD_SCALER: "Use torch.npu.amp.GradScaler, which shares the overflow flag.",
     Kind.OUT_OF_MEMORY: "Use a smaller batch, activation checkpointing, or a larger card.",
     Kind.STUCK_GRAD_SCALER: "Remove the Inf or NaN from the gradients. If the scale was only still "
-    "too high, run more steps or lower init_scale.",
+    "too high, run more steps or lower init_scale. On a chip that saturates, use "
+    "torch.npu.amp.GradScaler, which ignores the forward pass.",
 }
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_sim_tools.findings import Finding, FindingKey, Magnitudes, Report
-from npu_sim_tools.ledger import Ledger, SkippedStep
+from npu_sim_tools.ledger import FailedStep, Ledger
 
 STOP_AT_REFUSAL_VARIABLE = "NPU_SIM_CHECK_STOPS_AT_REFUSAL"
 
@@ -37,9 +37,9 @@ class Writer:
             self._append("first", dataclasses.asdict(finding), scaler_may_catch)
             self._numbers[finding.key] = len(self._numbers)
 
-    def add_scaler_update(self, scaler_number: int, skipped: SkippedStep | None) -> None:
-        self._append("update", scaler_number, skipped and dataclasses.asdict(skipped))
-        if skipped:
+    def add_scaler_update(self, scaler_number: int, failure: FailedStep | None) -> None:
+        self._append("update", scaler_number, failure and dataclasses.asdict(failure))
+        if failure:
             self._numbers.clear()  # What was caught must not lend its figures to a later finding.
 
     def save_measurements(self, report: Report) -> None:
@@ -71,10 +71,10 @@ class _Replay:
     def _repeat(self, number: int, scaler_may_catch: bool) -> None:
         self.ledger.add(self._firsts[number], scaler_may_catch)
 
-    def _update(self, scaler_number: int, skipped: dict[str, Any] | None) -> None:
+    def _update(self, scaler_number: int, failure: dict[str, Any] | None) -> None:
         step = None
-        if skipped:
-            step = SkippedStep(Finding.from_dict(skipped["finding"]), skipped["tolerated"])
+        if failure:
+            step = FailedStep(**{**failure, "finding": Finding.from_dict(failure["finding"])})
             self._firsts.clear()
         self.ledger.add_scaler_update(scaler_number, step)
 

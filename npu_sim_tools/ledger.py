@@ -10,33 +10,33 @@ _Findings = dict[FindingKey, Finding]
 
 
 @dataclasses.dataclass
-class SkippedStep:
+class FailedStep:
+    """One that the scaler skipped, or took at a scale too small to leave any gradient."""
+
     finding: Finding
     """Stands for the scaler, should it never recover."""
     tolerated: int
     """How many steps in a row a healthy scaler may skip after growing."""
+    scale: float
 
 
 @dataclasses.dataclass
 class _Scaler:
     has_succeeded: bool = False
-    skips: int = 0
-    """Since its last success, as are the fields below."""
-    first_skip: SkippedStep | None = None
+    failures: int = 0
+    """Since its last success, as are the overflows."""
+    last_failure: FailedStep | None = None
     overflows: _Findings = dataclasses.field(default_factory=dict)
     unnoticed: _Findings = dataclasses.field(default_factory=dict)
     """Overflows before its last update, a success. Another scaler may yet back off from them."""
 
     def stuck(self) -> Finding | None:
-        skip = self.first_skip
-        if skip is None or (self.has_succeeded and self.skips <= skip.tolerated):
+        step = self.last_failure
+        if step is None or (self.has_succeeded and self.failures <= step.tolerated):
             return None
-        steps = f"{self.skips} step{'s' * (self.skips != 1)}"
-        if self.has_succeeded:
-            detail = f"the scaler skipped its last {steps}, and never recovered"
-        else:
-            detail = f"the scaler skipped {steps} and never recovered: no step succeeded"
-        return dataclasses.replace(skip.finding, detail=detail)
+        steps = f"{'the last ' * self.has_succeeded}{self.failures}"
+        detail = f"no step of {steps} succeeded, and the scale fell to {step.scale:.6g}"
+        return dataclasses.replace(step.finding, detail=f"the scaler never recovered: {detail}")
 
 
 class Ledger:
@@ -65,20 +65,21 @@ class Ledger:
     def add(self, finding: Finding, scaler_may_catch: bool) -> None:
         _merge(self._awaiting_scaler if scaler_may_catch else self._findings, [finding])
 
-    def add_scaler_update(self, scaler_number: int, skipped: SkippedStep | None) -> None:
+    def add_scaler_update(self, scaler_number: int, failure: FailedStep | None) -> None:
         scaler = self._scalers.setdefault(scaler_number, _Scaler())
         _move(scaler.unnoticed, self._findings)
-        if skipped is None:
+        if failure is None:
             _move(self._awaiting_scaler, scaler.unnoticed)
             _move(scaler.overflows, self._caught)
-            scaler.has_succeeded, scaler.skips, scaler.first_skip = True, 0, None
+            scaler.has_succeeded, scaler.failures, scaler.last_failure = True, 0, None
             return
         if not any(finding.backward for finding in self._awaiting_scaler.values()):
+            # Its backward pass came before another scaler's update.
             for other in self._scalers.values():
                 _move(other.unnoticed, scaler.overflows)
         _move(self._awaiting_scaler, scaler.overflows)
-        scaler.skips += 1
-        scaler.first_skip = scaler.first_skip or skipped
+        scaler.failures += 1
+        scaler.last_failure = failure
 
 
 def _merge(target: _Findings, findings: Iterable[Finding]) -> None:

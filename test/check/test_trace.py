@@ -76,14 +76,14 @@ def test_every_refusal_is_listed_and_the_program_goes_on():
 def test_run_leaves_the_chips_path_unless_it_stops_at_a_refusal(stop):
     def narrow():
         try:
-            return torch.ones(1).npu().bfloat16() + 1
+            return torch.ones(1).npu().bfloat16().sum()
         except RuntimeError:
             return torch.ones(1).npu().half()
 
     with trace(stop_at_refusal=stop) as t, trace(), ThreadPoolExecutor(1) as pool:
         assert pool.submit(narrow).result().dtype == (torch.float16 if stop else torch.bfloat16)
     found = [(f.op, f.raised) for f in t.findings]
-    assert found == ([("cast", True)] if stop else [("cast", False), ("add", False)])
+    assert found == ([("cast", True)] if stop else [("cast", False), ("sum", False)])
     assert t.left_chip_path == (None if stop else t.findings[0])
 
 
@@ -106,8 +106,10 @@ def test_memory_against_capacity():
     assert (t.capacity, t.findings[0].kind) == (128 * 2**30, Kind.OUT_OF_MEMORY)
 
 
-@pytest.mark.parametrize(("chip", "saturate"), [("910A", True), ("A2", True), ("950", False)])
-@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize(
+    ("chip", "saturate", "stock"),
+    [("910A", True, False), ("A2", True, False), ("950", False, False), ("950", False, True)],
+)
 def test_healthy_training_has_no_findings_and_the_same_results(chip, saturate, stock):
     def train():
         torch.manual_seed(0)
@@ -123,6 +125,13 @@ def test_healthy_training_has_no_findings_and_the_same_results(chip, saturate, s
     assert t.caught
     assert 1 < max(max(peaks) for peaks in t.magnitudes.by_module.values()) < 1000
     assert_same(traced, train())
+
+
+@pytest.mark.usefixtures("on_910a")
+def test_stock_scaler_skips_every_step_when_masks_raise_the_flag():
+    with trace() as t:
+        train_masked_transformer(MaskedTransformer().npu(), torch.amp.GradScaler("npu", 8.0), 3)
+    assert [finding.kind for finding in t.findings] == [Kind.STUCK_GRAD_SCALER]
 
 
 @pytest.mark.usefixtures("on_910a")

@@ -5,9 +5,10 @@ import multiprocessing.util
 import os
 import time
 
+import torch
+
 from npu_sim_tools import journal
 from npu_sim_tools.findings import Report
-from torch_npu_sim import npu
 from torch_npu_sim.tracing import session
 from torch_npu_sim.tracing.collector import Listener
 
@@ -47,6 +48,7 @@ class _Recorder(Listener):
 def record_process(directory: str) -> None:
     recorder = _Recorder(directory)
     session.attach(recorder)
+    npu = torch.get_device_module("npu")
     initialize = npu._lazy_init
 
     def initialize_and_note() -> None:

@@ -5,9 +5,9 @@ import inspect
 import os
 import threading
 import time
+import traceback
 
 from npu_sim_tools.findings import Finding, Kind
-from npu_sim_tools.ledger import SkippedStep
 from torch_npu_sim import _C
 from torch_npu_sim.tracing import scalers, sources
 from torch_npu_sim.tracing.collector import Listener
@@ -100,11 +100,10 @@ class _Session:
 
     def _add_scaler_update(self, update: Finding, backed_off: bool) -> None:
         self._scaler_found_overflow = False
-        scaler, skipped = scalers.updating_scaler(), None
-        if backed_off or scalers.has_collapsed(scaler):
-            skipped = SkippedStep(update, scalers.backoffs_per_growth(scaler))
+        scaler = scalers.updating_scaler()
+        failure = scalers.failure_of(scaler, update, backed_off)
         for trace in self.traces:
-            trace._log.add_scaler_update(scalers.number_of(scaler), skipped)
+            trace._log.add_scaler_update(scalers.number_of(scaler), failure)
         if hazard := scalers.flag_hazard(scaler):
             finding = dataclasses.replace(update, kind=Kind.STOCK_GRAD_SCALER, detail=hazard)
             self._add(finding, scaler_may_catch=False)
@@ -115,19 +114,16 @@ class _Session:
             finding.backward
             or self._scaler_found_overflow
             or finding.op.startswith("c10d::")
-            or _calling_module().startswith(("torch.amp.", "torch.nn.utils.clip_grad"))
+            or _calling_module().startswith((*scalers.MODULES, "torch.nn.utils.clip_grad"))
         )
 
 
 def _calling_module() -> str:
-    """The Python module that called the op."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in (
-        __name__,
-        "torch.utils._device",
-    ):
-        frame = frame.f_back
-    return "" if frame is None else str(frame.f_globals.get("__name__"))
+    """The Python module that called the op, looking through those that only pass calls on."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    wrappers = ("torch_npu_sim.", "torch.utils._device")
+    return next((name for name in names if not name.startswith(wrappers)), "")
 
 
 def _torch_asked_for_cast() -> bool:
