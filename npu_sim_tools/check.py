@@ -26,9 +26,8 @@ class _Signals:
         self.interrupted = False
         self._unsent: list[tuple[int, float]] = []
         for number in (*_ENDING_SIGNALS, *_OTHER_SIGNALS):
-            # An ignored signal stays so, by the program too: nohup relies on it.
-            ignored = signal.getsignal(number) == signal.SIG_IGN
-            if not ignored or number in (signal.SIGINT, signal.SIGTERM):
+            # Under nohup the hang-up stays ignored, by the program too.
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
                 signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:
@@ -86,8 +85,9 @@ def check(
     signals, stdin = _Signals(), input_for(len(chips))
     runs: list[ChipRun] = []
     for choice in chips:
-        if not (runs and signals.interrupted):
-            runs.append(_run(command, environment, choice, signals, stdin))
+        runs.append(_run(command, environment, choice, signals, stdin))
+        if runs[-1].interrupted:
+            break
 
     status = exit_status(runs)
     program = [part for part in command[1:2] if part != "--"] + command[2:]

@@ -87,7 +87,7 @@ def _chosen_chips(options: argparse.Namespace) -> list[chips.Choice]:
 
 
 def _check_writable(files: list[Path]) -> None:
-    """Only opening a file tells for sure. It is left as it was."""
+    """Only writing to a file tells for sure. It is left as it was."""
     if len({os.path.realpath(file) for file in files}) < len(files):
         raise ValueError("--json and --html name the same file")
     for file in files:
@@ -95,7 +95,8 @@ def _check_writable(files: list[Path]) -> None:
             if file.is_fifo() and os.access(file, os.W_OK):
                 continue  # Its reader would take our closing it for the end of the report.
             existed = file.exists()
-            os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+            with file.open("ab", buffering=0) as stream:
+                stream.write(b"")
             if not existed:
                 file.resolve().unlink()
         except OSError as error:

@@ -92,7 +92,7 @@ def test_signal_leaves_nothing_running(name, tmp_path):
     [
         ["--json=missing/report"],
         ["--json=mark.py/report"],
-        ["--html=/proc/version"],
+        ["--html=/dev/full"],
         ["--html=" + "x" * 300],
         ["--json=report", "--html=."],
         ["--json=report", "--html=./report"],
