@@ -29,8 +29,8 @@ class Assignment(NamedTuple):
 
 
 def _chips_in_id(argument: str, choices: list[Choice]) -> list[Choice]:
-    parameters = re.split(r"[-\[\]]", argument.partition("::")[2])[1:]
-    return [choice for choice in choices if choice.chip.name in parameters]
+    test = argument.partition("::")[2]
+    return [each for each in choices if re.search(rf"[-\[]{re.escape(each.chip.name)}[-\]]", test)]
 
 
 def arguments_for(choice: Choice, choices: list[Choice], arguments: list[str]) -> list[str]:
@@ -115,7 +115,7 @@ class _Forwarder:
             self._send("collection_report", self._serialized(report))
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._send("deselected", len(items))
+        self._send("deselected", [item.nodeid for item in items])
 
     def pytest_runtest_logstart(self, nodeid: str, location: object) -> None:
         self._send("test_started", nodeid, location)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import warnings
 from multiprocessing import Pipe
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -44,10 +45,10 @@ class _Receiver:
             self.broken_collectors.append(report.nodeid)
         self._hook.pytest_collectreport(report=report)
 
-    def deselected(self, count: int) -> None:
-        if self._reporter and count:
-            self._reporter.stats.setdefault("deselected", []).extend([None] * count)
-            self._reporter._numcollected += count
+    def deselected(self, nodeids: list[str]) -> None:
+        if self._reporter and nodeids:
+            self._reporter.pytest_deselected([SimpleNamespace(nodeid=each) for each in nodeids])
+            self._reporter._numcollected += len(nodeids)
 
     def test_started(self, nodeid: str, location: object) -> None:
         self._running[nodeid] = location

@@ -1,5 +1,6 @@
 """`pytest --npu-soc` and `--npu-check`, on a library's suite."""
 
+import random
 import re
 from xml.etree import ElementTree
 
@@ -10,8 +11,8 @@ from support import run, write
 OLD, NEW = "Ascend910A", "Ascend950"
 
 LIBRARY = """
-import torch, torch_npu
-
+import functools, torch, torch_npu
+cached_name = functools.cache(torch.npu.get_device_name)
 HAS_BF16 = torch.npu.is_bf16_supported()
 DTYPES = ["float16", "bfloat16"][: 1 + HAS_BF16]
 
@@ -107,20 +108,72 @@ def run_pytest(project, *options, status=1):
     return output, verdicts
 
 
-def test_each_chip_gets_the_verdicts_of_a_run_on_it_alone(project):
+def test_each_chip_gets_its_own_verdicts(project):
     options = ["--doctest-modules", "-k", "not left_out"]
-    for chip in (OLD, NEW):
-        assert run_pytest(project, "--npu-soc", chip, *options)[1] == VERDICTS[chip]
     both = VERDICTS[OLD] | VERDICTS[NEW]
     assert run_pytest(project, f"--npu-soc={NEW},{OLD}", "-n1", *options)[1] == both
     output, verdicts = run_pytest(project, "--npu-soc", "910A, 950", *options)
     assert verdicts == both
-    assert "3 failed, 10 passed, 2 skipped, 2 deselected, 1 warning" in output
+    assert "3 failed, 10 passed, 2 skipped, 2 deselected, 2 warnings" in output
     assert f"_ Classic.test_saturates[{NEW}] _" in output
 
     # With no failure left on the first chip, --lf runs nothing there.
     output, verdicts = run_pytest(project, "--npu-soc=910A,950", "--lf", "-x")
     assert verdicts == {f"test_wide_fixture[{NEW}]": "failure"}
+
+
+PROBES = ["torch.npu.is_bf16_supported()", "overflow() == 65504", "'B4' in cached_name()"]
+CASES = [
+    "at_import_{n} = {probe}\ndef test_{n}(): assert at_import_{n}",
+    "@pytest.mark.{mark}({probe}, reason='')\ndef test_{n}(): assert {other}",
+    "@pytest.mark.parametrize('x', [{probe}])\ndef test_{n}(x): assert x",
+    "@pytest.fixture(scope='{scope}')\ndef f_{n}(): return {probe}\n"
+    "def test_{n}(f_{n}): assert f_{n}\ndef test_{n}_again(f_{n}): assert f_{n} == ({other})",
+    "def test_{n}(from_conftest): assert from_conftest == ({probe})",
+    "@unittest.skipIf({other}, '')\nclass Test{n}(unittest.TestCase):\n"
+    "    @classmethod\n    def setUpClass(cls): cls.x = {probe}\n"
+    "    def test(self): assert self.x and not vars(self).get('used'); self.used = True",
+]
+HEADER = "import unittest, pytest, torch\nfrom library import cached_name, overflow\n"
+
+
+def write_random_suite(project, rng):
+    fixture = f"x = {rng.choice(PROBES)}\n@pytest.fixture\ndef from_conftest(): return x"
+    write(project / "conftest.py", HEADER + fixture)
+    for file in ("test_library.py", "test_more.py"):
+        cases = [
+            case.format(
+                n=n,
+                probe=rng.choice(PROBES),
+                other=rng.choice(PROBES),
+                mark=rng.choice(["skipif", "xfail"]),
+                scope=rng.choice(["function", "class", "module", "package", "session"]),
+            )
+            for n, case in enumerate(rng.sample(CASES * 3, len(CASES) * 3))
+        ]
+        write(project / file, HEADER + "\n".join(cases))
+
+
+def printed_verdicts(project, chips, *options):
+    command = ["-m", "pytest", "-v", "--tb=no", f"--npu-soc={','.join(chips)}", *options]
+    output = run(*command, cwd=project, status=1).stdout
+    return dict(re.findall(r"^(\S+::\S+) ([A-Z]+)", output, re.MULTILINE))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_each_chip_gets_the_verdicts_of_a_run_on_it_alone(project, seed):
+    rng = random.Random(seed)
+    write_random_suite(project, rng)
+    chips = rng.sample([OLD, "Ascend910B4", "Ascend910B4-1"], 3)  # One name holds another.
+    options = ["--npu-check"] * (seed % 2)
+    alone = {}
+    for chip in chips:
+        alone |= printed_verdicts(project, [chip], *options)
+    assert len(alone) == 3 * 42
+    assert {"PASSED", "FAILED", "SKIPPED"} <= set(alone.values())
+    assert printed_verdicts(project, chips, *options) == alone
+    some = dict(rng.sample(sorted(alone.items()), 40))
+    assert printed_verdicts(project, chips[::-1], *options, *some) == some
 
 
 def test_printed_ids_select_their_tests(project):
@@ -168,16 +221,18 @@ def test_first_user(shared): pass
 def test_second_user(shared): pass
 def test_cpu_only(): torch.tensor(12.0).half().exp()
 
+def test_fetches_it_late(request): request.getfixturevalue("shared")
+
+class TestOverride:
+    @pytest.fixture(scope="class")
+    def shared(self, shared): pass
+    def test_override(self, shared): pass
+
+def test_uncaught_refusal(): to_bf16()
+
 def test_expects_refusal():
-    with pytest.raises(RuntimeError, match="refuses"):
+    with pytest.raises(RuntimeError):
         to_bf16()
-
-def test_refusal_after_an_expected_one():
-    pytest.raises(RuntimeError, to_bf16)
-    to_bf16()
-
-@pytest.mark.xfail(raises=RuntimeError, strict=True)
-def test_known_refusal(): to_bf16()
 
 def test_fallback():
     try:
@@ -187,10 +242,10 @@ def test_fallback():
     assert x.dtype == torch.float16
 
 class Classic(unittest.TestCase):
-    def test_classic_expects_refusal(self):
-        self.assertRaises(RuntimeError, to_bf16)
-
-    def test_classic_overflow(self): overflow()
+    @classmethod
+    def setUpClass(cls): overflow()
+    def test_classic(self): pass
+    def test_classic_again(self): pass
 """
 
 
@@ -207,12 +262,13 @@ def test_check_fails_tests_with_findings(project, stops):
         "test_first_user": "failure",
         "test_second_user": "failure",
         "test_cpu_only": "passed",
-        "test_expects_refusal": "passed",
-        "test_refusal_after_an_expected_one": "failure",
-        "test_known_refusal": "skipped",
+        "test_fetches_it_late": "failure",
+        "test_override": "failure",
+        "test_uncaught_refusal": "failure",
+        "test_expects_refusal": "passed" if stops else "failure",
         "test_fallback": "skipped" if stops else "failure",
-        "test_classic_expects_refusal": "passed",
-        "test_classic_overflow": "failure",
+        "test_classic": "failure",
+        "test_classic_again": "failure",
     }
     assert "library.py:7: overflow: exp made Inf or NaN" in output
     departures = re.findall(r"^The run left the chip's path at \S+library.py:10", output, re.M)
