@@ -120,7 +120,7 @@ class _Forwarder:
     def pytest_runtest_logstart(self, nodeid: str, location: object) -> None:
         self._send("test_started", nodeid, location)
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(trylast=True)  # Showing a report fails it, if one of its subtests failed.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._send("test_report", self._serialized(report))
 

@@ -129,6 +129,7 @@ CASES = [
     "@pytest.mark.parametrize('x', [{probe}])\ndef test_{n}(x): assert x",
     "@pytest.fixture(scope='{scope}')\ndef f_{n}(): return {probe}\n"
     "def test_{n}(f_{n}): assert f_{n}\ndef test_{n}_again(f_{n}): assert f_{n} == ({other})",
+    "def test_{n}(subtests):\n    with subtests.test(): assert {probe}",
     "def test_{n}(from_conftest): assert from_conftest == ({probe})",
     "@unittest.skipIf({other}, '')\nclass Test{n}(unittest.TestCase):\n"
     "    @classmethod\n    def setUpClass(cls): cls.x = {probe}\n"
@@ -155,21 +156,24 @@ def write_random_suite(project, rng):
 
 
 def printed_verdicts(project, chips, *options):
-    command = ["-m", "pytest", "-v", "--tb=no", f"--npu-soc={','.join(chips)}", *options]
+    command = ["-m", "pytest", "-v", "-rA", "--tb=no", f"--npu-soc={','.join(chips)}", *options]
     output = run(*command, cwd=project, status=1).stdout
-    return dict(re.findall(r"^(\S+::\S+) ([A-Z]+)", output, re.MULTILINE))
+    in_progress = re.findall(r"^(\S+::\S+) ([A-Z]+)", output, re.MULTILINE)
+    in_summary = re.findall(r"^([A-Z]+) (\S+::\S+)", output, re.MULTILINE)
+    return dict(in_progress) | {nodeid: verdict for verdict, nodeid in in_summary}
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_each_chip_gets_the_verdicts_of_a_run_on_it_alone(project, seed):
     rng = random.Random(seed)
     write_random_suite(project, rng)
-    chips = rng.sample([OLD, "Ascend910B4", "Ascend910B4-1"], 3)  # One name holds another.
+    chips = [OLD, "Ascend910B4-1", "Ascend910B4"][: 2 + seed // 2]  # One name holds another.
+    rng.shuffle(chips)
     options = ["--npu-check"] * (seed % 2)
     alone = {}
     for chip in chips:
         alone |= printed_verdicts(project, [chip], *options)
-    assert len(alone) == 3 * 42
+    assert len(alone) == len(chips) * 48
     assert {"PASSED", "FAILED", "SKIPPED"} <= set(alone.values())
     assert printed_verdicts(project, chips, *options) == alone
     some = dict(rng.sample(sorted(alone.items()), 40))
