@@ -22,6 +22,7 @@ torch.ones(1).npu().bfloat16()
 def check(tmp_path, source, *options, status):
     script, report = write(tmp_path / "train.py", source), tmp_path / "report.json"
     done = npu_sim("check", "--json", report, *options, script, status=status, cwd=tmp_path)
+    assert ("Traceback" in done.stderr) == ("raise " in source), done.stderr
     return done.stdout, json.loads(report.read_text())
 
 
@@ -121,11 +122,21 @@ def test_child_processes_and_ranks_are_included(tmp_path):
                 (weight - 2).log()
             dist.barrier()
 
+        def forked_too_late():
+            model = torch.nn.Identity()
+            model(model(torch.ones(1)))
+            try:
+                torch.ones(1).npu()
+            except RuntimeError as error:
+                print(error)
+
         if __name__ == "__main__":
             for rank, method in enumerate(["fork", "spawn"]):
                 multiprocessing.get_context(method).Process(target=work, args=[rank]).start()
-            torch.zeros(1).npu().reciprocal()  # A child forked after this could not use the device.
+            torch.zeros(1).npu().reciprocal()
+            multiprocessing.get_context("fork").Process(target=forked_too_late).start()
         """
-    _, data = check(tmp_path, source, "--soc=910A", status=1)
+    text, data = check(tmp_path, source, "--soc=910A", status=1)
+    assert "Cannot re-initialize NPU in forked subprocess" in text
     found = {f["op"]: f["count"] for f in data["runs"][0]["findings"]}
     assert found == {"reciprocal": 1, "GradScaler.update": 2, "log": 10}
