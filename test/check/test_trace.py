@@ -1,5 +1,7 @@
 """`torch_npu_sim.trace()`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,31 @@ def test_every_refusal_is_listed_and_the_program_goes_on():
     assert t.findings[2].location.source == "nn.Linear(1, 1).npu().double()"
 
 
+@pytest.mark.usefixtures("on_910a")
+@pytest.mark.parametrize("stop", [False, True])
+def test_run_leaves_the_chips_path_unless_it_stops_at_a_refusal(stop):
+    def narrow():
+        try:
+            return torch.ones(1).npu().bfloat16().sum()
+        except RuntimeError:
+            return torch.ones(1).npu().half()
+
+    with trace(stop_at_refusal=stop) as t, trace(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(narrow).result().dtype == (torch.float16 if stop else torch.bfloat16)
+    found = [(f.op, f.raised) for f in t.findings]
+    assert found == ([("cast", True)] if stop else [("cast", False), ("sum", False)])
+    assert t.left_chip_path == (None if stop else t.findings[0])
+
+
+def test_only_device_ops_count_as_using_it():
+    x = npu([1])
+    with trace() as outer:
+        x + 1
+        with trace() as inner:
+            torch.ones(1) + 1
+    assert (outer.used_device, inner.used_device) == (True, False)
+
+
 def test_memory_against_capacity():
     with trace() as t:
         torch.empty(2**30, dtype=torch.uint8, device="npu:1")
@@ -79,8 +106,10 @@ def test_memory_against_capacity():
     assert (t.capacity, t.findings[0].kind) == (128 * 2**30, Kind.OUT_OF_MEMORY)
 
 
-@pytest.mark.parametrize(("chip", "saturate"), [("910A", True), ("A2", True), ("950", False)])
-@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize(
+    ("chip", "saturate", "stock"),
+    [("910A", True, False), ("A2", True, False), ("950", False, False), ("950", False, True)],
+)
 def test_healthy_training_has_no_findings_and_the_same_results(chip, saturate, stock):
     def train():
         torch.manual_seed(0)
@@ -96,6 +125,13 @@ def test_healthy_training_has_no_findings_and_the_same_results(chip, saturate, s
     assert t.caught
     assert 1 < max(max(peaks) for peaks in t.magnitudes.by_module.values()) < 1000
     assert_same(traced, train())
+
+
+@pytest.mark.usefixtures("on_910a")
+def test_stock_scaler_skips_every_step_when_masks_raise_the_flag():
+    with trace() as t:
+        train_masked_transformer(MaskedTransformer().npu(), torch.amp.GradScaler("npu", 8.0), 3)
+    assert [finding.kind for finding in t.findings] == [Kind.STUCK_GRAD_SCALER]
 
 
 @pytest.mark.usefixtures("on_910a")
