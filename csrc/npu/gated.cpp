@@ -70,11 +70,12 @@ op::Results geglu(op::Args& args) {
   return {args.like("input", activated.mul(x.value)), args.like("input", activated)};
 }
 
+// The activation is computed again, since `gelu` holds it rounded.
 op::Results geglu_backward(op::Args& args) {
   const Halves x(args, args.flag("activate_left"));
   const Tensor grad = op::widened(args.shaped("grad_output", x.gate.sizes()));
-  return {args.like("input", x.joined(at::gelu_backward(grad.mul(x.value), x.gate, gelu_form(args)),
-                                      grad.mul(args.shaped("gelu", x.gate.sizes()))))};
+  const char* form = gelu_form(args);
+  return {args.like("input", x.joined(at::gelu_backward(grad.mul(x.value), x.gate, form), at::gelu(x.gate, form).mul_(grad)))};
 }
 
 const op::Kernels kKernels{

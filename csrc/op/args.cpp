@@ -63,8 +63,8 @@ void Args::require_unseen_unset() const {
 }
 
 void Args::ignore(std::initializer_list<std::string_view> options) const {
-  for (const std::string_view option : options) {
-    (*this)[option];
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    seen_ |= uint64_t{std::ranges::count(options, op.arguments[i].name) != 0} << i % 64;
   }
 }
 

@@ -49,32 +49,39 @@ std::string dtype_complaint(const op::Spec& op, DtypeSet offending, DtypeSet ref
                   "].");
 }
 
-// Empty if the size is symbolic, or the argument has none.
-std::optional<int64_t> measure(std::string_view what, const c10::IValue& value) {
-  if (what == "length") {
-    return value.isList() ? std::optional<int64_t>(value.toListRef().size()) : std::nullopt;
+struct Measured {
+  std::optional<int64_t> size;  // Empty if it is symbolic, or the argument has none.
+  const char* unit = "";
+};
+
+Measured measure(std::string_view what, const c10::IValue& value) {
+  if (what == "length" && value.isList()) {
+    return {value.toListRef().size(), "tensors"};
   }
   if (!value.isTensor() || !value.toTensor().defined()) {
-    return std::nullopt;
+    return {};
   }
   const at::Tensor& tensor = value.toTensor();
   if (what == "last_dim") {
-    return tensor.dim() == 0 ? 1 : tensor.sym_size(-1).maybe_as_int();
+    return {tensor.dim() == 0 ? 1 : tensor.sym_size(-1).maybe_as_int(), "elements in its last dimension"};
   }
   TORCH_CHECK(what == "rank" || what == "elements", "op_records.txt limits the unknown ", what);
-  return what == "rank" ? tensor.dim() : tensor.sym_numel().maybe_as_int();
+  return what == "rank" ? Measured{tensor.dim(), "dimensions"} : Measured{tensor.sym_numel().maybe_as_int(), "elements"};
 }
 
 // `limit` is: families, measure, argument, least, most.
 void enforce_limit(const op::Spec& op, op::Values values, chip::Words limit) {
-  const auto found = measure(limit[1], values[op.position_of(limit[2])]);
-  const auto number = [](std::string_view word) { return std::stoll(std::string(word)); };
-  if (found && (*found < number(limit[3]) || (limit[4] != "any" && *found > number(limit[4])))) {
-    refuse(op.name, nullptr,
-           c10::str(op.name, ": the ", limit[1], " of ", limit[2], " must be at least ", limit[3],
-                    limit[4] == "any" ? "" : c10::str(" and at most ", limit[4]), ", but got ",
-                    *found, "."));
+  const auto [size, unit] = measure(limit[1], values[op.position_of(limit[2])]);
+  const int64_t least = std::stoll(std::string(limit[3]));
+  const int64_t most = limit[4] == "any" ? INT64_MAX : std::stoll(std::string(limit[4]));
+  if (!size || (*size >= least && *size <= most)) {
+    return;
   }
+  const std::string allowed = most == INT64_MAX ? c10::str(least, " or more")
+                              : least == 0      ? c10::str("at most ", most)
+                                                : c10::str(least, most == least + 1 ? " or " : " to ", most);
+  refuse(op.name, nullptr, c10::str(op.name, ": ", limit[2], " must have ", allowed, " ", unit, ", but ",
+                                    *size == 0 && limit[1] != "rank" ? "is empty" : c10::str("has ", *size), "."));
 }
 
 // Marks a node; autograd offers no other place to hang data on one.

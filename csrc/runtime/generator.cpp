@@ -75,7 +75,9 @@ class Generator final : public c10::GeneratorImpl {
 at::mt19937 engine_for(State state) {
   static const at::mt19937 prototype;
   at::mt19937_data_pod data = prototype.data();
-  kernels::loops().random_words(simd::split_mix(simd::split_mix(state.seed) + state.offset),
+  // SplitMix maps 0 to 0, so the seed 0 would start with zeros.
+  const uint64_t offset = std::max<uint64_t>(state.offset, 1);
+  kernels::loops().random_words(simd::split_mix(simd::split_mix(state.seed) + offset),
                                 data.state_.data(), sizeof(data.state_) / sizeof(uint64_t));
   data.left_ = static_cast<int>(data.state_.size()) + 1;  // These words are the first outputs.
   data.next_ = 0;

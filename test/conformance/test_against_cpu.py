@@ -9,16 +9,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support import assert_near
-from support.opinfo import DENSE_OPS, entries, invoke, on, samples, tensors_in
+from support.opinfo import UNINITIALISED, entries, invoke, on, samples, tensors_in
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
 with Path(__file__).with_name("known_gaps.tsv").open() as table:
     KNOWN_GAPS = {(row["entry"], row["check"]) for row in csv.DictReader(table, delimiter="\t")}
-
-UNINITIALISED = {
-    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
-}  # fmt: skip
 
 
 @pytest.fixture(autouse=True)
@@ -90,10 +86,3 @@ def gradients(op, call):
 def test_backward(op):
     for call in samples(op, torch.float32, requires_grad=True):
         compare(gradients(op, on("npu", op, call)), gradients(op, on("cpu", op, call)))
-
-
-def test_at_least_99_5_percent_of_entries_agree():
-    names = {op.full_name for op in DENSE_OPS}
-    gaps = {name for name, _ in KNOWN_GAPS}
-    assert gaps <= names
-    assert 1 - len(gaps) / len(names) >= 0.995

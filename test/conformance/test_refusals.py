@@ -1,4 +1,4 @@
-"""Strict mode refuses nothing beyond op_dtypes.tsv and the rank limit."""
+"""Strict mode refuses nothing beyond op_records.txt and the rank limit."""
 
 import re
 import warnings
@@ -7,28 +7,27 @@ import pytest
 import torch
 
 import torch_npu_sim
-from npu_sim_tools._native import all_op_dtypes
 from support.opinfo import entries, invoke, on, samples, tensors_in
+from support.records import DTYPES, RECORDS, listed_dtypes
 
 SAMPLES_PER_DTYPE = 6
-NAMES = {
-    "bool": "bool", "uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64",
-    "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "complex64": "c64",
-    "complex128": "c128",
-}  # fmt: skip
-ROWS = {row.aten_op: row for row in all_op_dtypes()}
-
 
 # The first needs .double() to give float64, which on the chip it does not.
 SKIPPED = {"nn.functional.linear_cross_entropy.chunked", "to_sparse"}
 
 
+def is_unlisted(finding, family):
+    base = finding.op.partition(".")[0].removesuffix("_")
+    lists = (listed_dtypes(key, family) for key in RECORDS if key.partition(".")[0] == base)
+    return any(listed and getattr(torch, finding.dtype) not in listed for listed in lists)
+
+
 @pytest.mark.parametrize("op", entries("refusals", SKIPPED))
 def test_only_listed_refusals(op):
     warnings.simplefilter("ignore")
-    for chip, column in (("A2", "a2_a3"), ("Ascend950", "a950")):
+    for chip in ("A2", "A5"):
         for dtype in op.supported_dtypes("cpu"):
-            if str(dtype).removeprefix("torch.") not in NAMES:
+            if dtype not in DTYPES.values():
                 continue
             for _, call in zip(range(SAMPLES_PER_DTYPE), samples(op, dtype), strict=False):
                 with torch_npu_sim.use_chip(chip), torch_npu_sim.trace() as trace:
@@ -41,6 +40,6 @@ def test_only_listed_refusals(op):
                     elif "8 dimensions" in finding.detail:
                         assert max(tensor.dim() for tensor in tensors_in(call)) > 8
                     else:
-                        assert NAMES[finding.dtype] not in getattr(ROWS[finding.op], column)
+                        assert is_unlisted(finding, chip), finding
                         # Nor may a common dtype fail on a rare one that a step converts it to.
                         assert dtype not in (torch.float16, torch.float32)

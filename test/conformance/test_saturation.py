@@ -7,7 +7,7 @@ import torch
 
 import torch_npu_sim
 from support import INF, NAN, assert_same
-from support.opinfo import entries, invoke, on, samples, tensors_in
+from support.opinfo import UNINITIALISED, entries, invoke, on, samples, tensors_in
 
 SAMPLES_PER_DTYPE = 12
 
@@ -62,11 +62,10 @@ PARTIAL |= {
 # LAPACK may loop forever or read out of bounds on non-finite input, so these get only large values.
 NEEDS_FINITE = ("linalg.", "svd", "pca_lowrank", "pinverse", "norm", "cholesky", "matrix_exp")
 
+MADE_VALID = set()
+
 # The rest either return uninitialised memory or make sparse tensors.
-SKIPPED = {
-    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
-    "to_sparse",
-}  # fmt: skip
+SKIPPED = {"to_sparse", *UNINITIALISED}
 
 
 def make_extreme(call, dtype, finite):
@@ -100,8 +99,15 @@ def check_sample(op, function, call, dtypes):
     host_call, device_call = on("cpu", op, call), on("npu", op, call)
     try:
         expected = tensors_in(invoke(function, host_call))
-    except (RuntimeError, ValueError, AssertionError, IndexError):
-        return  # The CPU rejects these values.
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        # The device must reject these values too, unless saturating a step has made them valid.
+        try:
+            results = tensors_in(invoke(function, device_call))
+        except type(error):
+            return
+        assert all(got.cpu().isfinite().all() for got in results if got.dtype in dtypes)
+        assert op.name in MADE_VALID
+        return
     actual = tensors_in(invoke(function, device_call))
     for got, wanted in zip(actual, expected, strict=True):
         if moves(op, call):

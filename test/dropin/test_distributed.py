@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import npu_sim, run_code
+from support import npu_sim, run, run_code
 
 RANKS = Path(__file__).with_name("ranks")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -26,6 +26,17 @@ def torchrun(port, *arguments):
 @pytest.mark.parametrize("script", ["collectives.py", "training.py"])
 def test_two_ranks(script, port):
     assert torchrun(port, "--nproc-per-node=npu", RANKS / script).count("finished") == 2
+
+
+def test_three_ranks_however_they_wait(port):
+    environment = {**LOOPBACK, "NPU_SIM_DEVICES": "3"}
+    done = run(RANKS / "completion.py", f"tcp://127.0.0.1:{port}", env=environment)
+    assert done.stdout.count("finished") == 3
+
+
+@pytest.mark.parametrize("runs", [6, pytest.param(60, marks=pytest.mark.slow)])
+def test_a_short_script_exits_cleanly(runs, tmp_path):
+    assert run(RANKS / "short_run.py", runs, tmp_path, env=LOOPBACK).stdout == f"{[0] * 2 * runs}\n"
 
 
 def test_two_nodes(port):

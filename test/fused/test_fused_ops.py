@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_npu
 
-from support import assert_same, npu
+from support import assert_near, assert_same, npu
 from support.fused import check_against, each_dtype
 from torch_npu_sim import use_chip
 
@@ -48,9 +48,7 @@ def test_rotary_mul(dtype, mode):
 
     check_against(formula, lambda *a: torch_npu.npu_rotary_mul(*a, mode), *inputs)
     matrix = turn.to("npu", dtype)
-    check_against(
-        formula, lambda *a: torch_npu.npu_rotary_mul(*a, rotate=matrix), *inputs, grad=False
-    )
+    check_against(formula, lambda *a: torch_npu.npu_rotary_mul(*a, rotate=matrix), *inputs)
 
 
 def gelu(x, approximate):
@@ -194,6 +192,24 @@ def ones(*shape, dtype=torch.float16):
     return torch.ones(shape, dtype=dtype).npu()
 
 
+@pytest.mark.parametrize("chip", ["A2", "950"])
+def test_calls_that_only_a_manual_forbids(chip):
+    with use_chip(chip):
+        assert torch_npu.npu_rms_norm(3 * ones(4), ones(4))[0].tolist() == [1] * 4
+        x, factor = ones(1000, 1, 1, 896, dtype=torch.bfloat16), ones(1, 1, 1, 896).float()
+        assert_same(torch_npu.npu_rotary_mul(x, 3 * factor, 0 * factor), 3 * x)
+        # vllm-project/vllm-ascend#10579
+        places, probs = npu([0, -1, 1, -1], torch.int32), npu([[1, 5], [2, 5]])
+        assert torch_npu.npu_moe_token_unpermute(ones(4, 1), places, probs).tolist() == [[1], [2]]
+
+
+def test_rms_norm_backward_takes_rstd():
+    x, gamma, dy = randn(torch.float32, (1, 8), (8,), (1, 8))
+    y, rstd = rms_norm(x.requires_grad_(), gamma.requires_grad_())
+    grads = torch_npu.npu_rms_norm_backward(*(t.detach().npu() for t in (dy, x, gamma, rstd)))
+    assert_near(grads, torch.autograd.grad(y, (x, gamma), dy))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -201,17 +217,17 @@ def ones(*shape, dtype=torch.float16):
         (lambda: torch_npu.npu_rms_norm(ones(2, 4), None), "gamma"),
         (lambda: torch_npu.npu_rms_norm(torch.ones(2, 4), torch.ones(4)), "'CPU' backend"),
         (lambda: torch_npu.npu_rms_norm(ones(2, 4), ones(2)), "end of the input's"),
-        (lambda: torch_npu.npu_rms_norm(ones(4), ones(4)), "2 to 8 dimensions"),
         (lambda: torch_npu.npu_add_rms_norm(ones(0, 4), ones(0, 4), ones(4)), "empty"),
         (lambda: torch_npu.npu_swiglu(ones(2, 3)), "even size"),
         (lambda: torch_npu.npu_swiglu(ones(2, 4, dtype=torch.float64)), "float16, bfloat16 or"),
         (lambda: torch_npu.npu_geglu(ones(2, 4), approximate=2), "approximate"),
         (lambda: torch_npu.npu_rotary_mul(*[ones(2, 4)] * 3), "3 or 4 dimensions"),
         (lambda: torch_npu.npu_rotary_mul(*[ones(1, 2, 4)] * 3, "quarter"), "rotary_mode"),
-        (lambda: torch_npu.npu_rotary_mul(*[ones(1, 2, 896)] * 3), "below 896"),
+        (lambda: torch_npu.npu_rotary_mul(*[ones(1, 2, 898)] * 3), "at most 896"),
         (
-            lambda: torch_npu.npu_rotary_mul(ones(1000, 1, 2, 4), *[ones(1, 1, 2, 4)] * 2),
-            "below 1000",
+            # modelscope/ms-swift#9329
+            lambda: torch_npu.npu_rotary_mul(ones(4, 16, 2, 128), *[ones(1, 1, 2, 128)] * 2),
+            "BNSD",
         ),
         (
             lambda: torch_npu.npu_moe_token_permute(

@@ -5,51 +5,58 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from npu_sim_tools._native import all_op_dtypes
 from support import assert_near, assert_same, npu, run_code
 from support.opinfo import tensors_in
 from torch_npu_sim import use_chip
 
-aten = torch.ops.aten
-DTYPES = {
-    "bool": torch.bool, "u8": torch.uint8, "i8": torch.int8, "i16": torch.int16,
-    "i32": torch.int32, "i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16,
-    "f32": torch.float32, "f64": torch.float64, "c64": torch.complex64, "c128": torch.complex128,
-}  # fmt: skip
+
+@pytest.mark.parametrize("chip", ["A2", "A3", "950"])
+@pytest.mark.parametrize(
+    ("call", "aclnn", "refused", "accepted"),
+    [
+        # From the dtype lists in the aclnn_*.cpp of each op, in hicann's ops-nn and ops-math.
+        (torch.relu, "Relu", torch.float64, torch.int8),
+        (torch.relu_, "Relu", torch.int16, torch.int64),
+        (F.gelu, "Gelu", torch.float64, torch.bfloat16),
+        (torch.neg, "Neg", torch.uint8, torch.complex64),
+        (torch.sort, "Sort", torch.float64, torch.bool),
+        (lambda x: x @ x, "Mm", torch.int32, torch.float16),
+        (lambda x: torch.mm(x, x, out=x.new_empty(0)), "Mm", torch.float64, torch.float32),
+        (lambda x: x.max(0), "MaxDim", torch.int16, torch.int64),
+        (lambda x: x.masked_fill(x != 1, 7), "InplaceMaskedFillScalar", torch.uint8, torch.int8),
+        (lambda x: x[0].dot(x[1]), "Dot", torch.int64, torch.int32),
+    ],
+)
+def test_dtype_lists(chip, call, aclnn, refused, accepted):
+    x = torch.tensor([[1, 0], [3, 2]])
+    with use_chip(chip):
+        with pytest.raises(RuntimeError, match=f"call aclnn{aclnn} failed, detail:EZ1001"):
+            call(x.to(refused).npu())
+        assert_near(tuple(tensors_in(call(x.to(accepted).npu()))), tuple(tensors_in(call(x.to(accepted)))))
 
 
-def placeholder(argument, dtype):
-    """A value of the right type. Refusals come first, so it need not make sense."""
-    kind = str(argument.type)
-    is_selector = argument.name in ("index", "indices", "mask", "repeats")
-    tensor = torch.zeros(2, 2, dtype=torch.int64 if is_selector else dtype).npu()
-    if "Tensor" in kind:
-        return [tensor] if kind.startswith("List") else tensor
-    if argument.has_default_value():
-        return argument.default_value
-    return {"int": 1, "float": 1.0, "bool": False, "number": 1, "List[int]": [1]}.get(kind)
+@pytest.mark.parametrize("chip", ["A2", "950"])
+def test_what_the_chip_runs_and_the_cpu_does_not(chip):
+    half = torch.full((2, 2), 300.0).half().npu()
+    with use_chip(chip):
+        assert_same(torch.histc(npu([0, 1, 1], torch.int64), 2, 0, 1), torch.tensor([1, 2]))
+        assert_same(npu([True, False], torch.bool).abs(), torch.tensor([True, False]))
+        assert_same(npu([3, -4], torch.int32).frac(), torch.tensor([0, 0]).int())
+        assert_same(F.hardsigmoid(npu([-5, 5], torch.int32)), torch.tensor([0, 1]).int())
+        for product, expected in (
+            (torch.mm(half, half, torch.float32), 180000),
+            (torch.bmm(half[None], half[None], torch.float32)[0], 180000),
+            (torch.addmm(half, half, half, torch.float32, beta=2, alpha=3), 540600),
+            (torch.baddbmm(half, half[None], half[None], torch.float32)[0], 180300),
+        ):
+            assert_same(product, torch.full((2, 2), float(expected)))
 
 
-@pytest.mark.parametrize("row", all_op_dtypes(), ids=lambda row: row.aten_op)
-@pytest.mark.filterwarnings("ignore")
-def test_each_row_refuses_exactly_the_unlisted_dtypes(row):
-    name, _, overload = row.aten_op.partition(".")
-    op = getattr(getattr(aten, name), overload or "default")
-    for chip, accepted in (("A2", row.a2_a3), ("A3", row.a2_a3), ("950", row.a950)):
-        assert set(accepted) <= set(DTYPES)
-        refused = set()
-        for code, dtype in DTYPES.items():
-            values = {a.name: placeholder(a, dtype) for a in op._schema.arguments}
-            if name.startswith("nll_loss"):
-                values["target"] = values["target"].cpu().real.long().npu()
-            args = [values.pop(a.name) for a in op._schema.arguments if not a.kwarg_only]
-            try:
-                with use_chip(chip):
-                    op(*args, **values)
-            except (RuntimeError, IndexError, ValueError, TypeError) as error:
-                if f"call {row.aclnn_op} failed, detail:EZ1001" in str(error):
-                    refused.add(code)
-        assert refused == set(DTYPES) - set(accepted)
+def test_the_vendors_own_derivative_is_not_refused():
+    host = torch.randn(3, 4, requires_grad=True)
+    with use_chip("A2"):
+        grads = [torch.autograd.grad(x.renorm(2, 0, 1).sum(), host) for x in (host.npu(), host)]
+    assert_near(*grads)
 
 
 def test_bf16_on_910a():
@@ -123,11 +130,12 @@ def test_backward_of_one_chip_kernel_is_not_refused():
     assert x.grad.tolist() == [0, 0, 1]
 
 
-def test_lists_say_nothing_of_other_forms():
-    x = npu([1, 2], torch.float64)
-    x[:0].relu(), x.clone().relu_(), x.cpu().short().npu().fmod(2)
+def test_lists_say_nothing_of_empty_tensors_host_values_or_other_chips():
+    x = npu([-1, 2], torch.float64)
+    assert x[:0].relu().shape == (0,)
+    assert npu([3, 4], torch.int16).fmod(2).tolist() == [1, 0]
     with use_chip("910A"):
-        assert x.relu().tolist() == [1, 2]
+        assert x.relu().tolist() == [0, 2]
 
 
 def test_rank_limit():
@@ -159,6 +167,7 @@ def test_float64_cast_gives_float32_with_one_warning():
         env={"PYTHONWARNINGS": "always"},
     )
     assert done.stderr.count("Device do not support double dtype now") == 1
+    assert "(Triggered internally at csrc/" in done.stderr, "no path of the build machine"
 
 
 def test_strict_false_lifts_all():

@@ -41,6 +41,44 @@ def test_dtypes_that_saturate(chip, saturated):
 
 
 @pytest.mark.usefixtures("on_910a")
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda h, big: torch.where(h < 0, h, big),
+        lambda h, big: h.fill_(big),
+        lambda h, big: torch.cat([h[:0], big.long()[None]]),
+        lambda h, big: torch.stack([h[0], big.long()])[1:],
+        lambda h, big: torch.cat([big[None]], out=h),
+        lambda h, big: h.masked_fill(h > 0, big),
+        lambda h, big: h.index_fill_(0, npu([0], torch.int64), big),
+        lambda h, big: h.slice_scatter(big[None]),
+    ],
+)
+def test_an_op_that_moves_values_saturates_those_that_it_casts(move):
+    assert_same(move(npu([1]), npu(1e6, torch.float32)), npu([MAX]))
+    assert flag()
+
+
+def test_blocks_closed_out_of_order_keep_the_outer_flag():
+    with use_chip("910A"):
+        npu([12]).exp()
+        blocks = [use_chip("310P3"), use_chip("910A")]
+        for block in blocks:
+            block.__enter__()
+        for block in blocks:
+            block.__exit__(None, None, None)
+        assert flag()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_convolutions_sum_in_fp32(dtype):
+    ones = torch.ones(8192, 1, 1, dtype=dtype).npu()
+    assert torch.conv_tbc(ones, ones, ones[0, 0] * 0).item() == 8192
+    assert nn.functional.conv1d(ones.view(1, 1, -1), ones.view(1, 1, -1)).item() == 8192
+    assert nn.functional.conv_transpose1d(ones.view(1, -1, 1), ones).item() == 8192
+
+
+@pytest.mark.usefixtures("on_910a")
 class TestOn910A:
     @pytest.mark.parametrize(
         "compute",

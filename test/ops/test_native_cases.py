@@ -99,6 +99,36 @@ def test_zeros_tie_and_keep_their_sign(dtype):
         assert math.copysign(1, value.item()) == -1
 
 
+@each_float
+@pytest.mark.parametrize("length", [1, 40, 5000])
+def test_the_sign_of_a_tie_between_zeros(dtype, length):
+    """As docs/numerics.md defines it. The CPU's depends on the length and the instruction set."""
+    for first in (0.0, -0.0):
+        a, b = npu([first] * length, dtype), npu([-first] * length, dtype)
+        both = torch.cat([a, b])
+        kept = [a.maximum(b), a.minimum(b), a.fmax(b), a.clamp(b, b), both.max(0)[0], both.min(0)[0]]
+        assert all(tie.cpu().signbit().eq(a.cpu().signbit()[0]).all() for tie in kept)
+        extremes = torch.stack([both.max(), both.amax(), both.min(), both.amin()]).cpu()
+        assert extremes.signbit().tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("length", [1, 5000])
+def test_signalling_nans_and_denormals_keep_their_bits(length):
+    def bits(x):
+        return x.cpu().view(torch.int32).unique().tolist()
+
+    signalling, denormal, zero = (
+        npu([word] * length, torch.int32).view(torch.float32) for word in (0x7F800001, 1, 0)
+    )
+    assert bits(signalling.maximum(zero)) == bits(signalling.max()) == [0x7F800001]
+    assert bits(signalling.fmax(denormal)) == [1]
+    torch.set_flush_denormal(True)
+    try:
+        assert bits(torch.cat([zero, denormal]).max()) == [1]
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16], ids=str)
 def test_indices_beyond_the_range_of_a_lane(dtype):
     x = torch.zeros(70_000, 70, dtype=dtype)

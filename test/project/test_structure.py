@@ -11,7 +11,10 @@ import npu_sim_tools
 import torch_npu_sim
 from support import ROOT
 
-LAYERS = "chip simd kernels runtime host policy bridge ops fused distributed python".split()  # noqa: SIM905
+LAYERS = [
+    "compat", "chip", "simd", "kernels", "runtime", "host", "op", "rules", "launch", "aten", "npu",
+    "trace", "distributed", "python",
+]  # fmt: skip
 SOURCES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".h", ".cpp"))
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from support import run_code
+from support import assert_same, run_code
 from support.models import MaskedTransformer, train_masked_transformer
 from torch_npu_sim import _C
 
@@ -35,6 +35,45 @@ def test_failure_at_each_allocation_of_a_training_step():
             assert stats[f"{name}.current"] == stats[f"{name}.allocated"] - stats[f"{name}.freed"]
     assert position > 200
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, a, b, i: torch.batch_norm(x, None, None, a, b, True, 0.1, 1e-5, False),
+        lambda x, a, b, i: torch._native_batch_norm_legit(x, None, None, a, b, True, 0.1, 1e-5),
+        lambda x, a, b, i: torch.sort(x, out=(a, i)),
+        lambda x, a, b, i: torch.sort(x[0], out=(a, i[:0])),
+        lambda x, a, b, i: torch.max(x, 0, out=(a, i[:0])),
+        lambda x, a, b, i: torch.aminmax(x, dim=1, out=(a, b)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_running_out_of_memory_changes_no_argument(call):
+    host = [torch.randn(300, 200), torch.zeros(200), torch.ones(200), torch.zeros(1).long()]
+    for position in itertools.count():
+        arguments = [tensor.npu() for tensor in host]
+        _C.fail_allocation_after(position)
+        try:
+            call(*arguments)
+        except torch.OutOfMemoryError:
+            pass
+        else:
+            break
+        finally:
+            _C.fail_allocation_after(-1)
+        assert_same(arguments, host)
+    assert position > 0
+
+
+def test_our_own_fp32_copy_is_not_charged():
+    run_code(
+        """
+        weight = torch.ones(2**14, 2**14, dtype=torch.half, device="npu")
+        assert torch.nn.functional.linear(weight[:65], weight).unique().tolist() == [2**14]
+        """,
+        env={"NPU_SIM_MEMORY": "1280MiB"},
+    )
 
 
 def test_host_exhaustion_is_not_blamed_on_the_card():

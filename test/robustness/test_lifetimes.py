@@ -50,15 +50,36 @@ def test_fork_while_other_threads_allocate():
         def churn():
             while running:
                 torch.empty(2**18, device="npu"), torch.empty(9, pin_memory=True)
-        threads = [threading.Thread(target=churn) for _ in range(3)]
+        threads = [threading.Thread(target=churn, daemon=True) for _ in range(3)]
         for thread in threads:
             thread.start()
         for _ in range(30):
             if os.fork() == 0:
-                os._exit(int(x.mul_(2).max().item() != 2 * 65535))
+                del x  # Freeing takes the allocator's locks, which another thread may have held.
+                os._exit(int(torch.arange(2.0**16).max().item() != 65535))
             assert os.wait()[1] == 0
         running = False
+        for thread in threads:
+            thread.join()
         assert x.max().item() == 65535
+        """
+    )
+
+
+def test_a_forked_child_cannot_use_the_device():
+    run_code(
+        """
+        import os, pytest
+        x = torch.ones(4, device="npu")
+        message = "Cannot re-initialize NPU in forked subprocess"
+        if os.fork() == 0:
+            for use in (x.exp, x.cpu, x.tolist, torch.ones(1).npu, torch.npu.synchronize):
+                with pytest.raises(RuntimeError, match=message):
+                    use()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        with pytest.raises(RuntimeError, match=message):
+            list(torch.utils.data.DataLoader(x, batch_size=2, num_workers=2, timeout=20))
         """
     )
 

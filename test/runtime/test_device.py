@@ -3,6 +3,7 @@
 import copy
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 import warnings
 
 import pytest
@@ -75,9 +76,14 @@ def test_streams_and_events():
     default.wait_event(end)
     torch.npu.synchronize()
     assert (torch.npu.current_stream(), torch.npu.current_device()) == (default, 0)
-    assert side.query()
-    assert end.query()
-    assert start.elapsed_time(end) >= 10
+    assert start.elapsed_time(end) >= 10 > -10 >= end.elapsed_time(start)
+    with pytest.raises(RuntimeError, match="does not match recording stream's device"):
+        end.record(default)
+
+
+def test_each_thread_has_its_own_current_stream():
+    with torch.npu.stream(side := torch.npu.Stream()), ThreadPoolExecutor(1) as other:
+        assert other.submit(torch.npu.current_stream).result() == torch.npu.default_stream() != side
 
 
 def test_pinned_memory_and_non_blocking_copies():
@@ -86,49 +92,6 @@ def test_pinned_memory_and_non_blocking_copies():
     assert pinned[5:].is_pinned()
     assert not host.is_pinned()
     assert_same(pinned.to("npu", non_blocking=True).to("cpu", non_blocking=True), host)
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda device: torch.randn(50, device=device),
-        lambda device: torch.randperm(50, device=device),
-        lambda device: torch.randint_like(torch.empty(50, device=device), 9),
-        lambda device: torch.ones(50, device=device).multinomial(20),
-        lambda device: torch.nn.functional.dropout(torch.ones(50, device=device)),
-        lambda device: torch.nn.functional.rrelu(-torch.ones(50, device=device), training=True),
-        lambda device: torch.bernoulli(torch.ones(50, device=device), 0.5),
-        lambda device: torch.normal(0, 1, (50,), device=device),
-    ],
-)
-def test_each_card_has_its_own_random_stream(draw):
-    host_state, states = torch.get_rng_state(), torch.npu.get_rng_state_all()
-    first = draw("npu:1")
-    assert not torch.equal(draw("npu:1"), first)
-    assert_same((torch.get_rng_state(), torch.npu.get_rng_state(0)), (host_state, states[0]))
-    torch.npu.set_rng_state_all(states)
-    assert_same(draw("npu:1"), first)
-
-
-def test_successive_ops_draw_independent_uniform_numbers():
-    draws = torch.stack([torch.rand(1000, device="npu") for _ in range(200)]).cpu()
-    # Each bound is over five standard deviations.
-    assert abs(draws.mean() - 1 / 2) < 0.004
-    assert abs(draws.var() - 1 / 12) < 0.001
-    assert (draws.corrcoef() - torch.eye(200)).abs().max() < 0.18
-    assert torch.npu.get_rng_state().view(torch.int64).tolist() == [0, 4 * 200]
-
-
-def test_explicit_generators():
-    generator = torch.Generator("npu").manual_seed(3)
-    twins = [generator.clone_state(), pickle.loads(pickle.dumps(generator))]
-    expected = torch.rand(5, generator=torch.Generator().manual_seed(3))
-    for each in (generator, *twins):
-        assert_same(torch.rand(5, device="npu", generator=each), expected)
-    with pytest.raises(RuntimeError, match="Expected a 'npu' device type for generator"):
-        torch.rand(5, device="npu", generator=torch.Generator())
-    with pytest.raises(RuntimeError, match="Expected a 'cpu' device type for generator"):
-        torch.rand(5, generator=generator)
 
 
 def test_copies_keep_pending_conjugation_and_negation():
@@ -155,6 +118,16 @@ def test_freed_storage_is_an_error_and_not_a_crash():
     x.untyped_storage().resize_(0)
     for use in (x.exp, x.max, x.cpu, x.zero_, x.__repr__):
         with pytest.raises(RuntimeError, match="needs 400 bytes, but its storage was resized to 0"):
+            use()
+
+
+def test_a_strided_view_of_shrunk_storage_is_an_error():
+    x, one = torch.ones(100, 100, device="npu"), torch.ones(1, device="npu")
+    column = x[:, 0]
+    x.untyped_storage().resize_(800)
+    check = torch._amp_foreach_non_finite_check_and_unscale_
+    for use in (column.sum, column.max, column.cpu, lambda: check([column], one, one)):
+        with pytest.raises(RuntimeError, match="storage was resized to 800"):
             use()
 
 

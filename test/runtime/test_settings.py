@@ -109,6 +109,20 @@ def test_bad_settings_name_their_cause_and_can_be_corrected():
     )
 
 
+@pytest.mark.parametrize(
+    ("visible", "installed", "count"), [("1", "", 1), ("2,3,7", "", 3), ("1,2", "2", 1)]
+)
+def test_cards_that_a_program_names_exist(visible, installed, count):
+    run_code(
+        f"""
+        import os
+        os.environ.update(ASCEND_RT_VISIBLE_DEVICES="{visible}", NPU_SIM_DEVICES="{installed}")
+        assert torch.npu.device_count() == {count}
+        assert torch.ones(1, device="npu:{count - 1}").item() == 1
+        """
+    )
+
+
 def test_no_visible_card():
     """huggingface/accelerate#3754."""
     run_code(

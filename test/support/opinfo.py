@@ -5,18 +5,24 @@ import zlib
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves
 
 from support import to_device
+from torch_npu_sim import _C
 
 QUICK_SHARE = 0.15
 
+# invoke() seeds both devices instead.
+common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+UNINITIALISED = {
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+}  # fmt: skip
 
 # Jiterator runs only on CUDA, and the others take only sparse tensors.
 DENSE_OPS = [
     op
-    for op in op_db
+    for op in common_methods_invocations.op_db
     if op.supported_dtypes("cpu") and not op.name.startswith(("jiterator", "sparse."))
 ]
 
@@ -56,6 +62,8 @@ def on(device, op, call):
 
 
 def invoke(function, call):
-    torch.default_generator.manual_seed(0)
-    torch.npu.manual_seed(0)
-    return function(*call[0], **call[1])
+    """Random ops draw the same numbers on either device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.npu.manual_seed(0)
+        _C.seed_cpu_like_a_card(0)
+        return function(*call[0], **call[1])

@@ -75,7 +75,7 @@ op::Results attention_shapes(op::Args& args) {
           query.new_empty({0}),
           args["seed"],
           args["offset"],
-          scores};
+          scores.maybe_as_int().value_or(0)};  // An `int` result would fix the symbols in it.
 }
 
 AttentionProblem::AttentionProblem(const op::Args& args)

@@ -37,7 +37,7 @@ def test_reductions():
     assert (x.item(), y.item()) == [(11, 5.5), (22, 11)][rank]
     dist.all_reduce_coalesced(pair := [mine(), mine()[:1]])
     assert [x.tolist() for x in pair] == [[11, 22], [11]]
-    with pytest.raises(ValueError, match="contiguous"):
+    with pytest.raises(RuntimeError, match="contiguous"):
         dist.all_reduce(npu([1, 2, 3])[::2])
 
 
