@@ -24,9 +24,7 @@ add_compile_definitions(NDEBUG)
 include_directories(csrc)
 set(simd_optimisation -O3)
 if(NPU_SIM_SANITIZE)
-  # The loops inline so much that these checks would double their build time. Bounds stay checked.
-  set(simd_optimisation -O1 -fno-sanitize-address-use-after-scope
-                        -fno-sanitize=pointer-overflow,null,object-size,vptr)
+  set(simd_optimisation -O1)
   add_compile_options(-fsanitize=${NPU_SIM_SANITIZE} -fno-sanitize-recover=all -O1 -g1
                       -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=${NPU_SIM_SANITIZE})

@@ -7,7 +7,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 venv=$(realpath -m "${NPU_SIM_VENV:-.venv}")
 [ -x "$venv/bin/python" ] || python3 -m venv "$venv"
 export PATH="$venv/bin:$PATH"
-export NPU_SIM_BUILD_DIR="$venv/build"
+export NPU_SIM_BUILD_DIR="$venv/build/plain"
 
 has_module() { python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$1'))"; }
 has_module ninja || pip install --quiet 'pip>=25.1' 'setuptools>=77' cmake ninja numpy
@@ -20,13 +20,17 @@ install_project() {
   pip install --quiet --no-build-isolation .
 }
 
+install_from_debian() {
+  local as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" apt-get install -y -qq "$@"
+}
+
 # Without the system's GoogleTest, CMake downloads it. Where it could not, this installs Debian's.
 provide_googletest() {
   if [ ! -d /usr/include/gtest ] && command -v apt-get >/dev/null &&
     ! timeout 20 git ls-remote https://github.com/google/googletest.git HEAD >/dev/null 2>&1; then
-    local as_root=()
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -y -qq libgtest-dev
+    install_from_debian libgtest-dev
   fi
 }

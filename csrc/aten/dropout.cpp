@@ -15,7 +15,7 @@ Tensor scaled_where(const Tensor& values, const Tensor& mask, double scale) {
   return mask.view(at::kByte).to(values.scalar_type()).mul_(values).mul_(scale);
 }
 
-op::Results dropout(op::Args& args) {
+op::Results dropout(const op::Args& args) {
   const Tensor& input = args.tensor("input");
   const double keep = 1 - args.real("p");
   if (!args["train"].toOptional<bool>().value_or(true)) {
@@ -27,7 +27,7 @@ op::Results dropout(op::Args& args) {
   return {scaled_where(input, mask, keep == 0 ? 0 : 1 / keep), mask};
 }
 
-op::Results dropout_backward(op::Args& args) {
+op::Results dropout_backward(const op::Args& args) {
   const Tensor& grad = args.tensor("grad_output");
   const Tensor& mask = args.tensor("mask");
   if (mask.scalar_type() == at::kBool && grad.is_floating_point() && mask.sizes() == grad.sizes()) {

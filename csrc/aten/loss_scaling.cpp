@@ -23,7 +23,7 @@ void check_one_float(const Tensor& tensor, const char* name) {
   TORCH_CHECK(tensor.scalar_type() == at::kFloat, name, " must be a float tensor");
 }
 
-op::Results unscale(op::Args& args) {
+op::Results unscale(const op::Args& args) {
   const std::vector<Tensor> grads = args["self"].toTensorVector();
   for (const Tensor& grad : grads) {
     TORCH_CHECK(grad.dtype() == grads[0].dtype(), "scaled_grads must have the same dtype.");
@@ -60,7 +60,7 @@ void check_and_unscale(at::TensorList grads, Tensor& found_inf, const Tensor& in
   }
 }
 
-op::Results update_scale(op::Args& args) {
+op::Results update_scale(const op::Args& args) {
   const Tensor found_inf = args.tensor("found_inf");
   op::Results results = args.run_on_cpu();
   op::report({.kind = op::Finding::Kind::kScaleUpdated,

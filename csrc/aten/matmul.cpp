@@ -11,7 +11,7 @@ namespace {
 
 using at::Tensor;
 
-op::Results accumulate_wide(op::Args& args) {
+op::Results accumulate_wide(const op::Args& args) {
   const at::ScalarType dtype = args.values[0].toTensor().scalar_type();
   return !kernels::host_multiplies(dtype) && rules::can_widen(args, runtime::dtype_set(dtype))
              ? rules::run_widened(args)
@@ -33,20 +33,20 @@ struct Factors {
 };
 
 template <size_t kFirst>
-op::Results product(op::Args& args) {
+op::Results product(const op::Args& args) {
   const Factors factors(args, kFirst);
   return kernels::is_too_small_to_widen(factors.left, factors.right) ? args.run_on_cpu()
                                                                      : accumulate_wide(args);
 }
 
-op::Results mm(op::Args& args) {
+op::Results mm(const op::Args& args) {
   if (const Factors factors(args, 0); factors.take_dot_products(args)) {
     return {args.like("self", kernels::dot_products(factors.left, factors.right))};
   }
   return product<0>(args);
 }
 
-op::Results addmm(op::Args& args) {
+op::Results addmm(const op::Args& args) {
   const Factors factors(args, 1);
   const Tensor& bias = args.tensor("self");
   const auto bias_fits = [&](at::IntArrayRef shape) {
@@ -63,7 +63,7 @@ op::Results addmm(op::Args& args) {
 
 // The forms with `out_dtype`, which the CPU lacks.
 template <size_t kFirst, int64_t kDims>
-op::Results product_as(op::Args& args) {
+op::Results product_as(const op::Args& args) {
   const auto [left, right] = Factors(args, kFirst);
   const at::ScalarType dtype = args["out_dtype"].toScalarType();
   args.require(

@@ -38,7 +38,7 @@ Tensor combine(int64_t op, Tensor out, const Tensor& a, const Tensor& b) {
 }
 
 // In the order of the ranks, so that all get the same bits.
-op::Results reduce(op::Args& args) {
+op::Results reduce(const op::Args& args) {
   const Tensor& output = args.tensor("self");
   const Tensors parts = args["parts"].toTensorVector();
   const Tensor running = parts.size() > 2 ? output.new_empty(output.sizes()) : output;
@@ -70,7 +70,7 @@ const op::Setup kSetup([] {
 
 void Collective::add_exchange(Exchange exchange, const Tensors& sent, const Tensors& received) {
   steps_.emplace_back(*exchange_op, c10::Stack{sent, received},
-                      [this, exchange = std::move(exchange)](op::Args& args) {
+                      [this, exchange = std::move(exchange)](const op::Args& args) {
                         sender_ = exchange.run(*gloo_, args["sent"].toTensorVector(),
                                                args["received"].toTensorVector());
                         return op::Results();
@@ -88,6 +88,7 @@ WorkPtr Collective::submit(runtime::Queue& queue, bool async) {
                          &op::Listener::on_hand_over);
   const auto run = [self, hand_overs] {
     std::vector<std::shared_ptr<void>> taken_over;
+    taken_over.reserve(hand_overs.size());
     for (const auto& take_over : hand_overs) {
       taken_over.push_back(take_over ? take_over() : nullptr);
     }

@@ -24,13 +24,13 @@ constexpr int kCollectiveTag = INT32_MAX;
 // From this size on, among three ranks or more, it pays for each to reduce only its own share.
 constexpr size_t kSharedReductionBytes = size_t{1} << 16;
 
-const Tensor& on_card(const Tensor& tensor) {
+Tensor on_card(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_privateuseone(), "hccl expects npu tensors, but got one on ",
               tensor.device());
   return tensor;
 }
 
-const Tensor& contiguous(const Tensor& tensor) {
+Tensor contiguous(const Tensor& tensor) {
   TORCH_CHECK(on_card(tensor).is_contiguous(tensor.suggest_memory_format()),
               "Tensors must be contiguous");
   return tensor;
@@ -40,7 +40,7 @@ Tensor flat(const Tensor& tensor) {
   return contiguous(tensor).detach().as_strided({tensor.numel()}, {1});
 }
 
-const Tensor& only(const Tensors& tensors) {
+Tensor only(const Tensors& tensors) {
   TORCH_CHECK(tensors.size() == 1, "hccl takes one tensor per call, but got ", tensors.size());
   return on_card(tensors[0]);
 }
@@ -84,7 +84,7 @@ class Hccl final : public c10d::Backend {
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    const Tensor& tensor = contiguous(only(tensors));
+    const Tensor tensor = contiguous(only(tensors));
     return move(OpType::BROADCAST, c10::str("broadcast from rank ", options.rootRank), options,
                 options.rootRank == rank_ ? Tensors(size_, tensor) : nothing(),
                 at_rank(options.rootRank, tensor), tensors);

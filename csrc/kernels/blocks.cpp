@@ -57,7 +57,7 @@ class TileWalker {
                       .columns = output.columns * (tiling_.joins_rows ? output.rows : 1),
                       .out = target.data,
                       .out_row_stride = target.row_stride,
-                      .streams = tiling_.streams && direct};
+                      .skips_cache = tiling_.skips_cache && direct};
     for (int slot = 1; slot <= nest_.inputs; ++slot) {
       Patch input = patch(slot);
       if (!input.usable(tiling_.joins_rows, tiling_.longest_step)) {
@@ -74,6 +74,8 @@ class TileWalker {
       output.copy_from(target);
     }
   }
+
+  void copy_tile() const { patch(0).copy_from(patch(1)); }
 
   void advance() {
     for (size_t dim = 0; dim < position_.size(); ++dim) {
@@ -127,13 +129,13 @@ bool visit_without_tiles(const LoopNest& nest, Visit visit) {
       std::ranges::any_of(across.strides, [](int64_t stride) { return stride > 1; })) {
     return false;
   }
-  const bool streams = !small && exceeds_cache(nest);
+  const bool skips_cache = !small && exceeds_cache(nest);
   const auto visit_columns = [&](int64_t begin, int64_t end) {
     simd::Block block{.rows = down.size,
                       .columns = end - begin,
                       .out = nest.data[0] + begin * nest.output_bytes,
                       .out_row_stride = down.strides[0],
-                      .streams = streams};
+                      .skips_cache = skips_cache};
     for (int slot = 1; slot <= nest.inputs; ++slot) {
       block.inputs[slot - 1] = {nest.data[slot] + begin * across.strides[slot] * nest.input_bytes,
                                 down.strides[slot], across.strides[slot]};
@@ -147,18 +149,14 @@ bool visit_without_tiles(const LoopNest& nest, Visit visit) {
     share(at::divup(across.size, kCacheLine), threads_for(nest, traffic),
           [&](int64_t begin, int64_t end) {
             visit_columns(begin * kCacheLine, std::min(end * kCacheLine, across.size));
-            loops().finish_streaming(streams);
+            loops().publish_stores(skips_cache);
           });
   }
   return true;
 }
 
-}  // namespace
-
-void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
-  if (nest.elements() == 0 || visit_without_tiles(nest, visit)) {
-    return;
-  }
+template <class Action>
+void for_each_tile(const LoopNest& nest, int64_t longest_step, const Action& action) {
   const Tiling tiling = choose_tiling(nest, longest_step);
   int64_t tiles = 1;
   for (size_t dim = 0; dim < nest.dims.size(); ++dim) {
@@ -167,18 +165,22 @@ void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
   share(tiles, tiling.threads, [&](int64_t begin, int64_t end) {
     TileWalker walker(nest, tiling, begin);
     for (int64_t tile = begin; tile < end; ++tile, walker.advance()) {
-      walker.visit_tile(visit);
+      action(walker);
     }
-    loops().finish_streaming(tiling.streams);
+    loops().publish_stores(tiling.skips_cache);
   });
 }
 
+}  // namespace
+
+void for_each_block(const LoopNest& nest, Visit visit, int64_t longest_step) {
+  if (nest.elements() != 0 && !visit_without_tiles(nest, visit)) {
+    for_each_tile(nest, longest_step, [&](TileWalker& walker) { walker.visit_tile(visit); });
+  }
+}
+
 void copy(const LoopNest& nest) {
-  for_each_block(nest, [&](const simd::Block& block) {
-    const simd::Operand& input = block.inputs[0];
-    loops().copy(nest.input_bytes, block.out, {block.out_row_stride, 1}, input.data,
-                 {input.row_stride, input.step}, block.rows, block.columns);
-  });
+  for_each_tile(nest, /*longest_step=*/1, [](const TileWalker& walker) { walker.copy_tile(); });
 }
 
 }  // namespace npu_sim::kernels

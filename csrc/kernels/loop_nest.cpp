@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/join_axes.h"
+
 namespace npu_sim::kernels {
 namespace {
 
@@ -14,18 +16,11 @@ char* readable(const void* data) { return static_cast<char*>(const_cast<void*>(d
 
 void LoopNest::simplify() {
   std::ranges::sort(dims, {}, [](const Dim& dim) { return dim.strides[0]; });
-  size_t count = 0;
-  for (const Dim dim : dims) {
-    const auto continues = [&](int64_t inner, int64_t outer) {
-      return inner * dims[count - 1].size == outer;
-    };
-    if (count != 0 && std::ranges::equal(dims[count - 1].strides, dim.strides, continues)) {
-      dims[count - 1].size *= dim.size;
-    } else {
-      dims[count++] = dim;
-    }
-  }
-  dims.resize(std::max<size_t>(count, 1), Dim{.size = 1, .strides = {1, 1}});
+  join_axes(dims, [](const Dim& inner, const Dim& outer) {
+    return std::ranges::equal(inner.strides, outer.strides, {},
+                              [&](int64_t stride) { return stride * inner.size; });
+  });
+  dims.resize(std::max<size_t>(dims.size(), 1), Dim{.size = 1, .strides = {1, 1}});
 }
 
 LoopNest LoopNest::of(const at::TensorIteratorBase& iterator) {

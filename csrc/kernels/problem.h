@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "kernels/join_axes.h"
 #include "simd/simd.h"
 
 namespace npu_sim::kernels {
@@ -23,23 +24,15 @@ inline int64_t volume(c10::ArrayRef<Axis> axes) {
   return count;
 }
 
-// Drops axes of one element and joins neighbours that step as one.
 inline void coalesce(Axes& axes, bool may_reorder) {
   if (may_reorder && axes.size() > 1) {
     std::ranges::sort(axes, {},
                       [](const Axis& axis) { return std::pair(axis.in_stride, axis.out_stride); });
   }
-  size_t count = 0;
-  for (const Axis axis : axes) {
-    Axis* last = count == 0 ? nullptr : &axes[count - 1];
-    if (last != nullptr && last->size * last->in_stride == axis.in_stride &&
-        last->size * last->out_stride == axis.out_stride) {
-      last->size *= axis.size;
-    } else if (axis.size > 1) {
-      axes[count++] = axis;
-    }
-  }
-  axes.resize(count);
+  join_axes(axes, [](const Axis& inner, const Axis& outer) {
+    return inner.size * inner.in_stride == outer.in_stride &&
+           inner.size * inner.out_stride == outer.out_stride;
+  });
 }
 
 // Calls visit(input offset, output offset) for every position along the axes.

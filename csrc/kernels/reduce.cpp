@@ -181,9 +181,7 @@ bool solve_by_early_nans(const Problem& problem) {
   first_line.run(loop);
   if (solved && !problem.kept.empty()) {
     const int64_t threads = threads_for(volume(problem.kept) * kEffortPerLine);
-    Problem one_look = problem;
-    one_look.reduced = {kSingle};
-    const size_t axis = shared_axis(one_look, /*columns=*/false, threads).value_or(0);
+    const size_t axis = probed_axis(problem, threads);
     share(problem.kept[axis].size, threads,
           [&](int64_t begin, int64_t end) { problem.part(axis, begin, end).run(loop); });
   }
@@ -194,6 +192,19 @@ bool solve_by_early_nans(const Problem& problem) {
 
 void reduce(const at::TensorBase& input, DimSet dims, Fold fold, simd::Extreme extreme, void* first,
             void* second, bool saturate) {
+  c10::DataPtr unwanted;
+  if (first == nullptr) {
+    int64_t count = 1;
+    for (int64_t dim = 0; dim < input.dim() && !dims.all(); ++dim) {
+      count *= dims[dim] ? 1 : input.sizes()[dim];
+    }
+    if (count == input.numel()) {
+      std::fill_n(static_cast<int64_t*>(second), count, 0);
+      return;
+    }
+    unwanted = c10::GetCPUAllocator()->allocate(count * input.element_size());
+    first = unwanted.get();
+  }
   Problem problem{.type = checked_simd_type(input.scalar_type()),
                   .fold = fold,
                   .extreme = extreme,

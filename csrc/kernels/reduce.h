@@ -14,6 +14,7 @@ using DimSet = std::bitset<64>;
 inline constexpr DimSet kAllDims{~0ULL};
 
 // The outputs are contiguous, in the order of the kept dims. `second` is unused for kValue.
+// `first` may be null for kIndexed, if only the indices are wanted.
 // An index counts the reduced dims in row-major order. The input is not empty.
 void reduce(const at::TensorBase& input, DimSet dims, simd::Fold fold, simd::Extreme extreme,
             void* first, void* second, bool saturate);

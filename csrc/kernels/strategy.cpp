@@ -6,7 +6,18 @@ namespace npu_sim::kernels {
 namespace {
 
 constexpr int64_t kShortAxis = 32;  // Shorter axes do not repay packing.
+constexpr int64_t kLongAxis = 256;
 constexpr int64_t kLongRunBytes = 4096;
+constexpr int64_t kLeastStripElements = 72;
+constexpr int64_t kLeastProbedElements = 4096;
+constexpr int64_t kLeastTransposedElements = 1024;
+constexpr int64_t kManyColumns = 2048;
+constexpr int64_t kLeastRowsPerThread = 64;
+
+// What starting a line costs, in bytes scanned.
+constexpr int64_t kColumnsEffort = 128;
+constexpr int64_t kRowEffort = 384;
+constexpr int64_t kIndexedRowEffort = 1024;
 
 bool fills_vectors(const Axis& axis, int64_t contiguous_least) {
   const int64_t strided_least = axis.in_stride <= 4 ? kShortAxis / 2 : kShortAxis;
@@ -15,22 +26,25 @@ bool fills_vectors(const Axis& axis, int64_t contiguous_least) {
 
 // Shorter rows are quicker to transpose than to reduce one by one, above all with indices.
 int64_t least_row(const Problem& problem) {
-  const bool wide = problem.bytes == 8;
-  return problem.indexed() && problem.bytes > 1 ? (wide ? 24 : 56) : (wide ? 12 : 16);
+  constexpr std::pair<int64_t, int64_t> kNarrowAndWide{16, 12};
+  constexpr std::pair<int64_t, int64_t> kIndexedNarrowAndWide{56, 24};
+  const auto [narrow, wide] =
+      problem.indexed() && problem.bytes > 1 ? kIndexedNarrowAndWide : kNarrowAndWide;
+  return problem.bytes == 8 ? wide : narrow;
 }
 
 int64_t least_columns(const Problem& problem) {
   // A few long columns are quicker to pack into rows than to reduce with the narrowest vectors.
   const Axis reduced = problem.reduced[0];
-  const bool few_long_columns = reduced.size >= 256 && problem.bytes > 1 && reduced.in_stride > 1 &&
-                                reduced.in_stride * problem.bytes < 32;
+  const bool few_long_columns = reduced.size >= kLongAxis && problem.bytes > 1 &&
+                                reduced.in_stride > 1 && reduced.in_stride * problem.bytes < 32;
   return std::max<int64_t>((few_long_columns ? 32 : 16) / problem.bytes, 4);
 }
 
 // Such rows are packed together, so that each cache line is read once.
 bool rows_interleave(const Problem& problem) {
   return !problem.kept.empty() && problem.kept[0].in_stride == 1 &&
-         problem.reduced[0].size >= kShortAxis * 8;
+         problem.reduced[0].size >= kLongAxis;
 }
 
 std::optional<size_t> column_axis(const Problem& problem) {
@@ -44,7 +58,7 @@ std::optional<size_t> column_axis(const Problem& problem) {
     // A tiny strip takes longer to start than its elements would to pack along the next axis.
     const bool repays_strip = i + 1 == problem.kept.size() ||
                               problem.kept[i + 1].size < std::min(kShortAxis, 4 * axis.size) ||
-                              axis.size * (reduced.size + 2) >= 72;
+                              axis.size * (reduced.size + 2) >= kLeastStripElements;
     if (repays_strip && fills_vectors(axis, least_columns(problem)) &&
         (axis.in_stride != 0 || !rows_fill)) {
       return rows_fill && reduced.in_stride <= axis.in_stride ? std::nullopt : std::optional(i);
@@ -71,16 +85,17 @@ bool repays_nan_probe(const Problem& problem) {
   // Vectors are at their best along columns: many wide ones, or with only one value to find.
   const bool vectors_win =
       inner.in_stride == 1 && (problem.fold == simd::Fold::kValue ||
-                               (inner.size >= kShortAxis && volume(problem.kept) > 2048));
-  return length >= (vectors_win ? 8 * kShortAxis : kShortAxis / 2) &&
-         length * volume(problem.kept) >= 4096;
+                               (inner.size >= kShortAxis && volume(problem.kept) > kManyColumns));
+  return length >= (vectors_win ? kLongAxis : kShortAxis / 2) &&
+         length * volume(problem.kept) >= kLeastProbedElements;
 }
 
 bool repays_transposing(const Problem& problem) {
   const Axes& kept = problem.kept;
   // It pays where only the order of the output keeps a short axis from joining the next.
   return kept.size() > 1 && kept[0].in_stride == 1 && kept[0].size < 2 * kShortAxis &&
-         kept[1].in_stride == kept[0].size && volume(kept) * problem.reduced[0].size >= 1024;
+         kept[1].in_stride == kept[0].size &&
+         volume(kept) * problem.reduced[0].size >= kLeastTransposedElements;
 }
 
 int64_t longest_row(const Problem& problem) {
@@ -113,7 +128,8 @@ int64_t effort(const Problem& problem, bool columns) {
   const int64_t half_scans =
       (problem.indexed() ? 4 : 2) + (columns ? 1 : 0) + (along.in_stride == 1 ? 0 : 6);
   const int64_t lines = outputs * problem.reduced[0].size / along.size;
-  const int64_t per_line = columns ? 128 : (problem.indexed() ? 1024 : 384);
+  const int64_t per_line =
+      columns ? kColumnsEffort : (problem.indexed() ? kIndexedRowEffort : kRowEffort);
   // Gathering goes by the element, however small that is.
   const int64_t bytes = along.in_stride > 2 ? std::max<int64_t>(problem.bytes, 4) : problem.bytes;
   return lines * (along.size * bytes * half_scans / 2 + per_line) +
@@ -135,11 +151,16 @@ std::optional<size_t> shared_axis(const Problem& problem, bool columns, int64_t 
     return std::tuple(shares_evenly, writes_apart, shares_evenly ? axis.in_stride : axis.size);
   };
   const size_t best = std::ranges::max_element(kept, {}, merit) - kept.begin();
-  const bool cuts_rows =
-      columns && best == 0 && kept[0].in_stride < reduced.in_stride &&
-      (kept[0].size * problem.bytes < threads * kLongRunBytes || reduced.size >= 256 * threads);
+  const bool cuts_rows = columns && best == 0 && kept[0].in_stride < reduced.in_stride &&
+                         (kept[0].size * problem.bytes < threads * kLongRunBytes ||
+                          reduced.size >= kLongAxis * threads);
   const bool poor = !std::get<0>(merit(kept[best])) || cuts_rows;
-  return poor && reduced.size >= 64 * threads ? std::nullopt : std::optional(best);
+  return poor && reduced.size >= kLeastRowsPerThread * threads ? std::nullopt : std::optional(best);
+}
+
+size_t probed_axis(Problem problem, int64_t threads) {
+  problem.reduced = {kSingle};  // A probe reads only the start of each line.
+  return shared_axis(problem, /*columns=*/false, threads).value_or(0);
 }
 
 }  // namespace npu_sim::kernels

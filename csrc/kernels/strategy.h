@@ -31,4 +31,7 @@ int64_t effort(const Problem& problem, bool columns);
 // The kept axis to share between threads, or nothing if they had better share the reduced one.
 std::optional<size_t> shared_axis(const Problem& problem, bool columns, int64_t threads);
 
+// The same for the NaN probe, which needs a kept axis.
+size_t probed_axis(Problem problem, int64_t threads);
+
 }  // namespace npu_sim::kernels

@@ -138,9 +138,9 @@ Tiling choose_tiling(const LoopNest& nest, int64_t longest_step) {
   }
   tiling.rows =
       even_extent(height, tiling.rows, tiling.joins_rows ? kCacheLine : 1, tiling.threads);
-  // Streaming pays only on long runs.
+  // Skipping the cache pays only on long runs.
   const int64_t run = tiling.columns * (tiling.joins_rows ? tiling.rows : 1);
-  tiling.streams = run * nest.output_bytes >= 1024 && exceeds_cache(nest);
+  tiling.skips_cache = run * nest.output_bytes >= 1024 && exceeds_cache(nest);
   return tiling;
 }
 

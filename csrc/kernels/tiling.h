@@ -15,7 +15,7 @@ struct Tiling {
   int64_t columns = 1;
   bool joins_rows = false;  // The block is one long row.
   bool gathers = false;     // Some operand is packed element by element.
-  bool streams = false;
+  bool skips_cache = false;
   int64_t longest_step = 1;  // Of an input that needs no packing.
   int64_t threads = 1;
 

@@ -67,14 +67,14 @@ struct UnboxedEntry<Result(Self, Rest...)> final : Entry {
   Result operator()(Self self, Rest... rest) {
     const Borrowed<1 + sizeof...(Rest)> arguments(self, rest...);
     Launch launch(spec(), arguments.values);
-    op::Results& results = launch.run().results;
+    launch.run();
     if constexpr (std::is_reference_v<Result>) {
       // The written argument is the first, or for out= the last.
       return std::get<std::is_same_v<Self, Result> ? 0 : sizeof...(Rest)>(std::tie(self, rest...));
     } else if constexpr (std::is_same_v<Result, Pair>) {
-      return {std::move(results[0]).toTensor(), std::move(results[1]).toTensor()};
+      return {std::move(launch.results[0]).toTensor(), std::move(launch.results[1]).toTensor()};
     } else {
-      return std::move(results[0]).template to<Result>();
+      return std::move(launch.results[0]).template to<Result>();
     }
   }
 };
@@ -128,7 +128,7 @@ c10::KernelFunction make_plain_entry(const c10::OperatorHandle& op, op::Kernel k
 
 void call_plainly(const op::Spec& op, const op::Kernel& kernel, c10::Stack& stack) {
   c10::Stack values = torch::jit::pop(stack, op.arguments.size());
-  op::Args args(op, values, /*index=*/-1);
+  const op::Args args(op, values, /*index=*/-1);
   std::ranges::move(kernel(args), std::back_inserter(stack));
 }
 

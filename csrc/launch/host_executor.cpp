@@ -66,7 +66,7 @@ class HostCall {
       stack_.push_back(
           on_host(op.arguments[i].kind, launch_.arguments[i], op.writes(i, launch_.arguments)));
     }
-    const auto composed = [&](op::Args& /*args*/) {
+    const auto composed = [&](const op::Args& /*args*/) {
       op::Results results;
       for (const c10::IValue& result : launch_.results) {
         results.push_back(on_host(Kind::kTensor, result, /*written=*/true));

@@ -32,7 +32,7 @@ void register_typed(const std::string& name, DispatchKey key, torch::CppFunction
   kept->push_back(&library->impl(name.c_str(), std::move(kernel)));
 }
 
-op::Results run_on_cpu(op::Args& args) { return args.run_on_cpu(); }
+op::Results run_on_cpu(const op::Args& args) { return args.run_on_cpu(); }
 
 // A composite op is one kernel on the chip, so it is launched whole: its steps must not be refused
 // or saturated one by one. These composites instead need to see the device tensors themselves.
@@ -65,7 +65,7 @@ op::Kernel delivering(const c10::FunctionSchema& schema, op::Kernel kernel) {
   if (!schema.is_mutable()) {
     return kernel;
   }
-  return [kernel = std::move(kernel)](op::Args& args) {
+  return [kernel = std::move(kernel)](const op::Args& args) {
     c10::SmallVector<at::Tensor, 2> destinations;
     for (size_t i = 0; i < args.op.returned.size(); ++i) {
       destinations.push_back(args.destination(i));
@@ -98,7 +98,7 @@ op::Kernel kernel_for(const AtenOp& op, const Declared& declared) {
     return run_on_cpu;
   }
   return delivering(
-      schema, [dtypes = op::parse_dtypes(op.record.words(Fact::kWidens)[0])](op::Args& args) {
+      schema, [dtypes = op::parse_dtypes(op.record.words(Fact::kWidens)[0])](const op::Args& args) {
         return rules::can_widen(args, dtypes) ? rules::run_widened(args) : args.run_on_cpu();
       });
 }
@@ -115,7 +115,7 @@ void install_op(const AtenOp& op, const Declared& declared) {
   }
   if (op.record.has(Fact::kNested) && !op.handle.schema().is_mutable()) {
     register_kernel(op.handle, DispatchKey::NestedTensorPrivateUse1,
-                    make_entry(op.handle, [](op::Args& args) {
+                    make_entry(op.handle, [](const op::Args& args) {
                       return args.run_on_cpu(DispatchKey::NestedTensorCPU);
                     }));
   }

@@ -9,7 +9,7 @@
 
 namespace npu_sim::launch {
 
-using KernelRef = c10::function_ref<op::Results(op::Args&)>;
+using KernelRef = c10::function_ref<op::Results(const op::Args&)>;
 
 class Launch {
  public:

@@ -10,7 +10,7 @@
 namespace npu_sim::launch {
 namespace {
 
-op::Results decompose(op::Args& args) {
+op::Results decompose(const op::Args& args) {
   args.op.handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, args.values);
   return {args.values.begin(), args.values.end()};
 }

@@ -22,12 +22,12 @@ const Tensor& input_of(const op::Args& args) {
   return input;
 }
 
-op::Results dtype_cast(op::Args& args) {
+op::Results dtype_cast(const op::Args& args) {
   const Tensor& input = input_of(args);
   return {input.to(input.device(), args.dtype("dtype").value_or(at::kFloat))};
 }
 
-op::Results format_cast(op::Args& args) {
+op::Results format_cast(const op::Args& args) {
   const Tensor& input = input_of(args);
   const int64_t acl_format = args.integer("acl_format");
   TORCH_CHECK_NOT_IMPLEMENTED(
@@ -40,7 +40,7 @@ op::Results format_cast(op::Args& args) {
   return {copy};
 }
 
-op::Results get_format(op::Args& args) {
+op::Results get_format(const op::Args& args) {
   const Tensor& input = input_of(args);
   const auto* format = dynamic_cast<Format*>(input.unsafeGetTensorImpl()->get_backend_meta());
   return {format != nullptr ? format->acl_format : (input.dim() == 4 ? kNchw : kNd)};

@@ -11,7 +11,7 @@ using c10::DispatchKey;
 using launch::register_kernel;
 
 op::Kernel completed(op::Declaration::Function kernel) {
-  return [kernel](op::Args& args) {
+  return [kernel](const op::Args& args) {
     op::Results results = kernel(args);
     args.require_unseen_unset();
     for (c10::IValue& result : results) {

@@ -35,7 +35,7 @@ op::Results for_each_input(const op::Args& args, const Gradient& gradient) {
 }
 
 // Runs the forward again in fp32, so that each gradient is rounded once.
-op::Results differentiate(const op::Spec& forward, op::Args& args) {
+op::Results differentiate(const op::Spec& forward, const op::Args& args) {
   const c10::impl::ForceDispatchKeyGuard with_autograd(c10::default_included_set,
                                                        c10::default_excluded_set);
   const c10::AutoGradMode recording(true);
@@ -51,7 +51,7 @@ op::Results differentiate(const op::Spec& forward, op::Args& args) {
       value = inputs.emplace_back(op::widened(value.toTensor()).detach().requires_grad_());
     }
   }
-  op::Args wide(forward, stack, args.card);
+  const op::Args wide(forward, stack, args.card);
   const rules::Steps already_admitted;
   const variable_list grads =
       torch::autograd::grad({forward.kernel(wide)[0].toTensor()}, inputs, {args.wide("grad")},
@@ -78,14 +78,15 @@ void define_derived(const c10::OperatorHandle& forward, const op::Kernel& kernel
                          forward.schema().overload_name(),
                          std::move(arguments),
                          {c10::Argument("", c10::ListType::ofTensors())}});
-  launch::register_kernel(op, DispatchKey::PrivateUse1, launch::make_entry(op, [=](op::Args& args) {
+  launch::register_kernel(op, DispatchKey::PrivateUse1,
+                          launch::make_entry(op, [=](const op::Args& args) {
                             return differentiate(op::Spec(forward, kernel), args);
                           }));
-  launch::register_kernel(op, DispatchKey::Meta, launch::make_plain_entry(op, [](op::Args& args) {
-                            return for_each_input(args, [](const Tensor& x) {
-                              return x.new_empty_symint(x.sym_sizes());
-                            });
-                          }));
+  launch::register_kernel(
+      op, DispatchKey::Meta, launch::make_plain_entry(op, [](const op::Args& args) {
+        return for_each_input(args,
+                              [](const Tensor& x) { return x.new_empty_symint(x.sym_sizes()); });
+      }));
   launch::refuse_gradient(op);
 }
 

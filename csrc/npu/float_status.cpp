@@ -10,7 +10,7 @@ using at::Tensor;
 
 constexpr int64_t kStatusSize = 8;
 
-op::Results alloc_status(op::Args& args) {
+op::Results alloc_status(const op::Args& args) {
   return {args.tensor("input").new_zeros({kStatusSize}, at::kFloat)};
 }
 
@@ -21,7 +21,7 @@ Tensor clean_status(const op::Args& args) {
   return args.tensor("input").new_zeros({kStatusSize}, older_api ? at::kFloat : at::kInt);
 }
 
-op::Results get_status(op::Args& args) {
+op::Results get_status(const op::Args& args) {
   const Tensor status = clean_status(args);
   status[0].fill_(runtime::overflow_flag(args.card));
   if (!runtime::rules().chip.family->float_status_in_place) {
@@ -34,7 +34,7 @@ op::Results get_status(op::Args& args) {
   return {input.copy_(status.view(input.sizes()))};
 }
 
-op::Results clear_status(op::Args& args) {
+op::Results clear_status(const op::Args& args) {
   const Tensor status = clean_status(args);
   runtime::clear_overflow_flag(args.card);
   return {status};

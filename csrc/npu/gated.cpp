@@ -34,7 +34,7 @@ struct Halves {
 };
 
 template <size_t kResults>
-op::Results half_shapes(op::Args& args) {
+op::Results half_shapes(const op::Args& args) {
   const Tensor& input = args.tensor("input");
   auto shape = input.sym_sizes().vec();
   shape.at(at::maybe_wrap_dim(args.integer("dim"), input.dim())) /= 2;
@@ -43,14 +43,14 @@ op::Results half_shapes(op::Args& args) {
   return results;
 }
 
-op::Results input_shape(op::Args& args) { return {args.empty_like("input")}; }
+op::Results input_shape(const op::Args& args) { return {args.empty_like("input")}; }
 
-op::Results swiglu(op::Args& args) {
+op::Results swiglu(const op::Args& args) {
   const Halves x(args, /*gate_on_left=*/true);
   return {args.like("input", at::silu(x.gate).mul_(x.value))};
 }
 
-op::Results swiglu_backward(op::Args& args) {
+op::Results swiglu_backward(const op::Args& args) {
   const Halves x(args, /*gate_on_left=*/true);
   const Tensor grad = op::widened(args.shaped("grad_output", x.gate.sizes()));
   return {args.like("input", x.joined(at::silu_backward(grad.mul(x.value), x.gate),
@@ -64,18 +64,19 @@ const char* gelu_form(const op::Args& args) {
   return approximate == 1 ? "tanh" : "none";
 }
 
-op::Results geglu(op::Args& args) {
+op::Results geglu(const op::Args& args) {
   const Halves x(args, args.flag("activate_left"));
   const Tensor activated = at::gelu(x.gate, gelu_form(args));
   return {args.like("input", activated.mul(x.value)), args.like("input", activated)};
 }
 
 // The activation is computed again, since `gelu` holds it rounded.
-op::Results geglu_backward(op::Args& args) {
+op::Results geglu_backward(const op::Args& args) {
   const Halves x(args, args.flag("activate_left"));
   const Tensor grad = op::widened(args.shaped("grad_output", x.gate.sizes()));
   const char* form = gelu_form(args);
-  return {args.like("input", x.joined(at::gelu_backward(grad.mul(x.value), x.gate, form), at::gelu(x.gate, form).mul_(grad)))};
+  return {args.like("input", x.joined(at::gelu_backward(grad.mul(x.value), x.gate, form),
+                                      at::gelu(x.gate, form).mul_(grad)))};
 }
 
 const op::Kernels kKernels{

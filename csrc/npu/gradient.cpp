@@ -141,7 +141,7 @@ struct AutogradEntry final : launch::Entry {
     const op::Spec& op = spec();
     const op::Values arguments = torch::jit::last(*stack, op.arguments.size());
     if (op::any_tensor(arguments, needs_steps)) {
-      launch::Launch{op, arguments};
+      const launch::Launch admitted(op, arguments);
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       return launch::call_plainly(op, op.kernel, *stack);
     }

@@ -74,7 +74,7 @@ void check_operands(const op::Args& args, const Tensors& xs, const Tensors& weig
                "without quantisation, output_dtype must be the dtype of x");
 }
 
-op::Results grouped_matmul(op::Args& args) {
+op::Results grouped_matmul(const op::Args& args) {
   Tensors xs = args["x"].toTensorVector();
   Tensors weights = args["weight"].toTensorVector();
   check_operands(args, xs, weights);
@@ -125,7 +125,7 @@ op::Results grouped_matmul(op::Args& args) {
   return {Tensors{joined}};
 }
 
-op::Results grouped_shapes(op::Args& args) {
+op::Results grouped_shapes(const op::Args& args) {
   const Tensors xs = args["x"].toTensorVector();
   const Tensors weights = args["weight"].toTensorVector();
   const c10::IValue& groups = args["group_list"];

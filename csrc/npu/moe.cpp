@@ -20,7 +20,7 @@ const Tensor& checked_indices(const op::Args& args, const char* name) {
   return indices;
 }
 
-op::Results permute(op::Args& args) {
+op::Results permute(const op::Args& args) {
   const Tensor& tokens = args.floats("tokens");
   const Tensor& indices = checked_indices(args, "indices");
   args.require(tokens.dim() == 2 && (indices.dim() == 1 || indices.dim() == 2) &&
@@ -40,7 +40,7 @@ op::Results permute(op::Args& args) {
   return {tokens.index_select(0, rows), places.scatter(0, order, places)};
 }
 
-op::Results permute_shapes(op::Args& args) {
+op::Results permute_shapes(const op::Args& args) {
   const Tensor& tokens = args.tensor("tokens");
   const c10::SymInt all = args.tensor("indices").sym_numel();
   const int64_t wanted = args["num_out_tokens"].toOptional<int64_t>().value_or(0);
@@ -50,7 +50,7 @@ op::Results permute_shapes(op::Args& args) {
           tokens.new_empty_symint({all}, at::kInt)};
 }
 
-op::Results unpermute(op::Args& args) {
+op::Results unpermute(const op::Args& args) {
   const Tensor& permuted = args.floats("permuted_tokens");
   const Tensor& places = checked_indices(args, "sorted_indices");
   args.require(permuted.dim() == 2 && places.dim() == 1,
@@ -75,7 +75,7 @@ op::Results unpermute(op::Args& args) {
                     op::widened(rows).unflatten(0, probs.sizes()).mul_(probs.unsqueeze(2)).sum(1))};
 }
 
-op::Results unpermute_shapes(op::Args& args) {
+op::Results unpermute_shapes(const op::Args& args) {
   const Tensor& permuted = args.tensor("permuted_tokens");
   const Tensor& probs = args.tensor("probs");
   return {permuted.new_empty_symint(

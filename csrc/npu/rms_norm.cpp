@@ -50,15 +50,15 @@ op::Results normalised_shapes(const op::Args& args, const char* name) {
           x.new_empty_symint(rstd_shape(x, args.tensor("gamma")), at::kFloat)};
 }
 
-op::Results rms_norm(op::Args& args) {
+op::Results rms_norm(const op::Args& args) {
   const Tensor& x = args.floats("input");
   checked_gamma(args, x);
   return normalise(args, op::widened(x), x.scalar_type());
 }
 
-op::Results rms_norm_shapes(op::Args& args) { return normalised_shapes(args, "input"); }
+op::Results rms_norm_shapes(const op::Args& args) { return normalised_shapes(args, "input"); }
 
-op::Results rms_norm_backward(op::Args& args) {
+op::Results rms_norm_backward(const op::Args& args) {
   const Tensor& input = args.floats("input");
   const Tensor gamma = op::widened(checked_gamma(args, input));
   const Tensor grad = op::widened(args.shaped("dy", input.sizes()));
@@ -74,12 +74,12 @@ op::Results rms_norm_backward(op::Args& args) {
           unit.mul_(grad).sum_to_size(gamma.sizes())};
 }
 
-op::Results rms_norm_backward_shapes(op::Args& args) {
+op::Results rms_norm_backward_shapes(const op::Args& args) {
   const Tensor& gamma = args.tensor("gamma");
   return {args.empty_like("input"), gamma.new_empty_symint(gamma.sym_sizes(), at::kFloat)};
 }
 
-op::Results add_rms_norm(op::Args& args) {
+op::Results add_rms_norm(const op::Args& args) {
   const Tensor& x1 = args.floats("x1");
   const Tensor& x2 = args.floats("x2");
   args.require(x2.sizes() == x1.sizes(), "x1 and x2 must have one shape, but got ", x1.sizes(),
@@ -92,7 +92,7 @@ op::Results add_rms_norm(op::Args& args) {
   return results;
 }
 
-op::Results add_rms_norm_shapes(op::Args& args) {
+op::Results add_rms_norm_shapes(const op::Args& args) {
   op::Results results = normalised_shapes(args, "x1");
   results.emplace_back(args.empty_like("x1"));
   return results;

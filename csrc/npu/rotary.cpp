@@ -61,7 +61,7 @@ struct Operands {
   Tensor r2;
 };
 
-op::Results rotary_mul(op::Args& args) {
+op::Results rotary_mul(const op::Args& args) {
   const auto [x, r1, r2] = Operands(args);
   rules::check(args, "bnsd_batch", !has_too_many_bnsd_batches(args),
                "in the BNSD layout, B * N must be at most 8 * S.");
@@ -73,7 +73,7 @@ op::Results rotary_mul(op::Args& args) {
   return {args.like("input", turned.mul_(r2).addcmul_(x, r1))};
 }
 
-op::Results rotary_mul_backward(op::Args& args) {
+op::Results rotary_mul_backward(const op::Args& args) {
   const auto [x, r1, r2] = Operands(args);
   const Tensor grad = op::widened(args.shaped("grad", x.sizes()));
   return {args.like("input", grad.mul(r1).sub_(rotated(args, grad.mul(r2)))),
@@ -83,9 +83,9 @@ op::Results rotary_mul_backward(op::Args& args) {
 
 const op::Kernels kKernels{
     {"npu::npu_rotary_mul", rotary_mul,
-     [](op::Args& args) { return op::Results{args.empty_like("input")}; }},
+     [](const op::Args& args) { return op::Results{args.empty_like("input")}; }},
     {"npu::npu_rotary_mul_backward", rotary_mul_backward,
-     [](op::Args& args) {
+     [](const op::Args& args) {
        return op::Results{args.empty_like("input"), args.empty_like("r1"), args.empty_like("r2")};
      }},
 };

@@ -39,7 +39,7 @@ std::optional<at::ScalarType> Args::dtype(std::string_view name) const {
   return number ? std::optional(static_cast<at::ScalarType>(*number)) : std::nullopt;
 }
 
-Results Args::run_on_cpu(c10::DispatchKey key) {
+Results Args::run_on_cpu(c10::DispatchKey key) const {
   // Threads may lose a count. A locked add would be felt on a tiny op.
   cpu_kernel_count.store(cpu_kernel_calls() + 1, std::memory_order_relaxed);
   op.handle.redispatchBoxed(c10::DispatchKeySet(key), &values);

@@ -64,7 +64,7 @@ class Args {
   }
 
   // PyTorch's CPU kernel for this call. It uses up the arguments.
-  Results run_on_cpu(c10::DispatchKey key = c10::DispatchKey::CPU);
+  Results run_on_cpu(c10::DispatchKey key = c10::DispatchKey::CPU) const;
 
   // How often that has run, for tests that an op is native.
   static int64_t cpu_kernel_calls();
@@ -90,7 +90,7 @@ class Args {
   runtime::DtypeSet saturates = 0;
 
   // A kernel clears this if it knows that it has written no Inf or NaN.
-  bool may_overflow = true;
+  mutable bool may_overflow = true;
 
  private:
   mutable uint64_t seen_ = 0;

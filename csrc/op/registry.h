@@ -12,7 +12,7 @@
 namespace npu_sim::op {
 
 struct Declaration {
-  using Function = Results (*)(Args&);
+  using Function = Results (*)(const Args&);
 
   // As in a record, this also stands for the op's in-place and out= forms.
   std::string_view op;

@@ -18,7 +18,7 @@ using Values = c10::ArrayRef<c10::IValue>;
 using Results = c10::SmallVector<c10::IValue, 2>;
 
 class Args;
-using Kernel = std::function<Results(Args&)>;
+using Kernel = std::function<Results(const Args&)>;
 
 // `name` is like "add.Tensor", "add.default" or "npu::npu_swiglu".
 c10::OperatorHandle find_op(std::string_view name);

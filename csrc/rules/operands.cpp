@@ -23,7 +23,7 @@ bool is_mask_number(double value) {
 
 }  // namespace
 
-Outputs outputs_of(const op::Spec& op, op::Values arguments, const op::Results& results) {
+Outputs outputs_of(const op::Spec& op, op::Values arguments, op::Values results) {
   Outputs outputs;
   const auto add = [&](const Tensor& tensor, int64_t item) { outputs.push_back({tensor, item}); };
   // After the first result, such an op has only the CPU kernel's private state.
@@ -200,7 +200,7 @@ const std::vector<Tensor>& Operands::cured(Special special, const Outputs& outpu
   for (int stand_in = 0; may_rerun && stand_in <= 1; ++stand_in) {
     const c10::Stack arguments = with_stand_ins(special, stand_in);
     c10::Stack stack = arguments;
-    op::Args args(op_, stack, card_);
+    const op::Args args(op_, stack, card_);
     Outputs again;
     try {
       again = outputs_of(op_, arguments, op_.kernel(args));

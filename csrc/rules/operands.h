@@ -13,7 +13,7 @@ struct Output {
 };
 using Outputs = c10::SmallVector<Output, 4>;
 
-Outputs outputs_of(const op::Spec& op, op::Values arguments, const op::Results& results);
+Outputs outputs_of(const op::Spec& op, op::Values arguments, op::Values results);
 
 // Why elements of an output are no overflow. Each tensor broadcasts to the output.
 struct Excuse {

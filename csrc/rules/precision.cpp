@@ -17,7 +17,7 @@ bool can_widen(const op::Args& args, runtime::DtypeSet dtypes) {
   return uniform;
 }
 
-op::Results run_widened(op::Args& args) {
+op::Results run_widened(const op::Args& args) {
   const at::ScalarType dtype = args.values[0].toTensor().scalar_type();
   const at::ScalarType wide = c10::isReducedFloatingType(dtype) ? at::kFloat : at::kDouble;
   for (size_t i = 0; i < args.values.size(); ++i) {

@@ -14,6 +14,6 @@ inline at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
 bool can_widen(const op::Args& args, runtime::DtypeSet dtypes);
 
 // Runs the CPU kernel on 16-bit floats as fp32, or on others as fp64, and rounds once.
-op::Results run_widened(op::Args& args);
+op::Results run_widened(const op::Args& args);
 
 }  // namespace npu_sim::rules

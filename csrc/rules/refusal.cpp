@@ -63,10 +63,12 @@ Measured measure(std::string_view what, const c10::IValue& value) {
   }
   const at::Tensor& tensor = value.toTensor();
   if (what == "last_dim") {
-    return {tensor.dim() == 0 ? 1 : tensor.sym_size(-1).maybe_as_int(), "elements in its last dimension"};
+    return {tensor.dim() == 0 ? 1 : tensor.sym_size(-1).maybe_as_int(),
+            "elements in its last dimension"};
   }
   TORCH_CHECK(what == "rank" || what == "elements", "op_records.txt limits the unknown ", what);
-  return what == "rank" ? Measured{tensor.dim(), "dimensions"} : Measured{tensor.sym_numel().maybe_as_int(), "elements"};
+  return what == "rank" ? Measured{tensor.dim(), "dimensions"}
+                        : Measured{tensor.sym_numel().maybe_as_int(), "elements"};
 }
 
 // `limit` is: families, measure, argument, least, most.
@@ -78,10 +80,12 @@ void enforce_limit(const op::Spec& op, op::Values values, chip::Words limit) {
     return;
   }
   const std::string allowed = most == INT64_MAX ? c10::str(least, " or more")
-                              : least == 0      ? c10::str("at most ", most)
-                                                : c10::str(least, most == least + 1 ? " or " : " to ", most);
-  refuse(op.name, nullptr, c10::str(op.name, ": ", limit[2], " must have ", allowed, " ", unit, ", but ",
-                                    *size == 0 && limit[1] != "rank" ? "is empty" : c10::str("has ", *size), "."));
+                              : least == 0
+                                  ? c10::str("at most ", most)
+                                  : c10::str(least, most == least + 1 ? " or " : " to ", most);
+  refuse(op.name, nullptr,
+         c10::str(op.name, ": ", limit[2], " must have ", allowed, " ", unit, ", but ",
+                  *size == 0 && limit[1] != "rank" ? "is empty" : c10::str("has ", *size), "."));
 }
 
 // Marks a node; autograd offers no other place to hang data on one.

@@ -42,7 +42,7 @@ struct Block {
   int64_t columns;
   void* out;
   int64_t out_row_stride;
-  bool streams;  // Writes past the cache. The thread must then call finish_streaming.
+  bool skips_cache;  // The thread must then call publish_stores.
   Operand inputs[3];
 };
 
@@ -111,8 +111,8 @@ struct Kernels {
   // Takes two inputs, or three for kClamp. `saturate` does what the loop of that name would.
   void (*select)(Type, Selection, const Block&, bool saturate);
   void (*classify)(Type, FloatClass, const Block&);
-  // Lets other threads see what this one has streamed.
-  void (*finish_streaming)(bool streamed);
+  // Lets other threads see what this one has written past the cache.
+  void (*publish_stores)(bool skipped_cache);
 
   // Vectorised along the reduced axis, and along the inner axis. Any strides are right in both.
   void (*reduce_rows)(const Reduction&);

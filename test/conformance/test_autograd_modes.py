@@ -3,6 +3,7 @@
 Both modes hand kernels a ZeroTensor, which has no memory, for each argument without a tangent.
 """
 
+import contextlib
 import itertools
 import warnings
 
@@ -18,6 +19,13 @@ pytestmark = pytest.mark.usefixtures("lenient")
 
 SAMPLES = 8
 SKIPPED = {"to_sparse", *UNINITIALISED}
+MISREAD_BY_THE_CPU = {
+    "masked.median",
+    "median",
+    "nanmedian",
+    "native_group_norm",
+    "nn.functional.group_norm",
+}
 
 
 def with_one(call, position, change):
@@ -58,7 +66,12 @@ def second_gradient(op, call, position):
 
 def on_a_zero_tensor(op, call, position):
     def zeros(x):
-        return torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device)
+        make = (
+            torch.zeros
+            if x.is_cpu and op.name in MISREAD_BY_THE_CPU
+            else torch._efficientzerotensor
+        )
+        return make(x.shape, dtype=x.dtype, device=x.device)
 
     return [result.clone() for result in tensors_in(invoke(op, with_one(call, position, zeros)))]
 
@@ -73,6 +86,8 @@ def compare_where_the_cpu_runs(op, function):
                 try:
                     expected = function(op, on("cpu", op, call), position)
                 except (RuntimeError, TypeError, ValueError):
+                    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+                        function(op, on("npu", op, call), position)  # It may raise, but not crash.
                     continue
                 actual = function(op, on("npu", op, call), position)
                 assert_near(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-4)

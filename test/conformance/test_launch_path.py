@@ -75,7 +75,11 @@ def test_collectives_are_launched(monkeypatch):
     dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
     x = npu([1, 2])
     try:
-        for work in (dist.all_reduce, lambda x: dist.broadcast(x, 0), lambda x: dist.gather(x, [x])):
+        for work in (
+            dist.all_reduce,
+            lambda x: dist.broadcast(x, 0),
+            lambda x: dist.gather(x, [x]),
+        ):
             with blocked(), pytest.raises(RuntimeError, match="blocked"):
                 work(x)
     finally:

@@ -62,7 +62,8 @@ PARTIAL |= {
 # LAPACK may loop forever or read out of bounds on non-finite input, so these get only large values.
 NEEDS_FINITE = ("linalg.", "svd", "pca_lowrank", "pinverse", "norm", "cholesky", "matrix_exp")
 
-MADE_VALID = set()
+# An overflow in a step makes their SVD fail on the CPU.
+MADE_VALID = {"linalg.pinv", "pca_lowrank", "svd_lowrank"}
 
 # The rest either return uninitialised memory or make sparse tensors.
 SKIPPED = {"to_sparse", *UNINITIALISED}

@@ -86,17 +86,17 @@ TYPED_TEST(Loops, ClampAtEveryLengthAndStep) {
       const auto low = this->draw((count - 1) * low_step + 1);
       const auto high = this->draw((count - 1) * high_step + 1);
       const bool saturate = this->kFloat && count % 7 < 3;
-      const bool streams = count % 11 < 5;
+      const bool skips_cache = count % 11 < 5;
       auto out = x;
       loops->select(
           TypeParam::kType, Selection::kClamp,
           {.rows = 1,
            .columns = count,
            .out = out.data(),
-           .streams = streams,
+           .skips_cache = skips_cache,
            .inputs = {{out.data(), 0, 1}, {low.data(), 0, low_step}, {high.data(), 0, high_step}}},
           saturate);
-      loops->finish_streaming(streams);
+      loops->publish_stores(skips_cache);
       for (int64_t i = 0; i < count; ++i) {
         const double floor = low[i * low_step];
         const double ceiling = high[i * high_step];

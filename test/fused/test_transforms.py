@@ -70,7 +70,9 @@ def test_every_mode_gives_the_slope_of_the_forward(name):
         assert_near(torch.func.jvp(function, (x,), (direction,))[1], tangent)
 
         (transformed,) = torch.func.vjp(function, x)[1](weights)
-        assert_near((transformed * direction).sum(), (tangent * weights).sum(), rtol=1e-4, atol=1e-4)
+        assert_near(
+            (transformed * direction).sum(), (tangent * weights).sum(), rtol=1e-4, atol=1e-4
+        )
         leaf = x.clone().requires_grad_()
         for result in (function(leaf), checkpoint(function, leaf, use_reentrant=False)):
             assert_near(torch.autograd.grad(result, leaf, weights)[0], transformed)

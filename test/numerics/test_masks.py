@@ -50,7 +50,9 @@ def overflows(chip, function):
 @pytest.mark.parametrize("name", MASKED)
 @hypothesis.settings(max_examples=15)
 @hypothesis.given(size=st.integers(3, 40), seed=st.integers(0, 999), planted=st.booleans())
-def test_an_overflow_beside_a_mask_is_found_and_a_mask_alone_is_not(chip, name, size, seed, planted):
+def test_an_overflow_beside_a_mask_is_found_and_a_mask_alone_is_not(
+    chip, name, size, seed, planted
+):
     generator = torch.Generator().manual_seed(seed)
     x = torch.rand(size, size, generator=generator).half() + 0.5
     hidden = torch.rand(size, size, generator=generator) < 0.5

@@ -32,7 +32,9 @@ def test_dtype_lists(chip, call, aclnn, refused, accepted):
     with use_chip(chip):
         with pytest.raises(RuntimeError, match=f"call aclnn{aclnn} failed, detail:EZ1001"):
             call(x.to(refused).npu())
-        assert_near(tuple(tensors_in(call(x.to(accepted).npu()))), tuple(tensors_in(call(x.to(accepted)))))
+        assert_near(
+            tuple(tensors_in(call(x.to(accepted).npu()))), tuple(tensors_in(call(x.to(accepted))))
+        )
 
 
 @pytest.mark.parametrize("chip", ["A2", "950"])
@@ -167,7 +169,8 @@ def test_float64_cast_gives_float32_with_one_warning():
         env={"PYTHONWARNINGS": "always"},
     )
     assert done.stderr.count("Device do not support double dtype now") == 1
-    assert "(Triggered internally at csrc/" in done.stderr, "no path of the build machine"
+    assert "csrc/aten/storage/copy.cpp" in done.stderr
+    assert "Triggered internally at /" not in done.stderr
 
 
 def test_strict_false_lifts_all():

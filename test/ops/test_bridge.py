@@ -161,3 +161,12 @@ def test_half_attention_rounds_once():
         results.append((out.half(), torch.autograd.grad(out.sum(), qkv)[0].half()))
     assert_same(results[0][0], results[1][0])
     assert_near(results[0][1], results[1][1], atol=4e-3, rtol=1e-3)
+
+
+def test_kernels_that_misread_an_expanded_tensor_on_the_cpu():
+    one = torch.arange(1.0, 40).npu()[:1]
+    assert one.expand(2, 5).median(1).values.tolist() == [1, 1]
+    assert one.expand(5).nanmedian(0).values.item() == 1
+    x = torch.tensor([[[-1.0], [1.0]]]).npu()
+    normalised = torch.native_group_norm(x, one.expand(2), None, 1, 2, 1, 1, 0)[0]
+    assert normalised.tolist() == x.tolist()

@@ -106,7 +106,14 @@ def test_the_sign_of_a_tie_between_zeros(dtype, length):
     for first in (0.0, -0.0):
         a, b = npu([first] * length, dtype), npu([-first] * length, dtype)
         both = torch.cat([a, b])
-        kept = [a.maximum(b), a.minimum(b), a.fmax(b), a.clamp(b, b), both.max(0)[0], both.min(0)[0]]
+        kept = [
+            a.maximum(b),
+            a.minimum(b),
+            a.fmax(b),
+            a.clamp(b, b),
+            both.max(0)[0],
+            both.min(0)[0],
+        ]
         assert all(tie.cpu().signbit().eq(a.cpu().signbit()[0]).all() for tie in kept)
         extremes = torch.stack([both.max(), both.amax(), both.min(), both.amin()]).cpu()
         assert extremes.signbit().tolist() == [False, False, True, True]

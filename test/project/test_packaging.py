@@ -1,4 +1,4 @@
-"""Each way to install, from the committed tree into a fresh environment. Each compiles once."""
+"""Each way to install, from the committed tree into a fresh environment."""
 
 import importlib.metadata
 import os

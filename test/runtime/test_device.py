@@ -3,8 +3,8 @@
 import copy
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch

@@ -5,7 +5,7 @@
 namespace npu_sim::aten {
 namespace {
 
-op::Results fill(op::Args& args) {
+op::Results fill(const op::Args& args) {
   if (args.tensor("self").is_floating_point() && !args.tensor("value").is_complex()) {
     args.values[args.op.position_of("value")] = args.like("self", args.tensor("value"));
   }

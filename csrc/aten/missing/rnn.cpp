@@ -33,7 +33,7 @@ op::Results rounded(at::ScalarType dtype, std::initializer_list<Tensor> wide) {
   return results;
 }
 
-op::Results lstm_cell(op::Args& args) {
+op::Results lstm_cell(const op::Args& args) {
   check_gates(args, "cx", 4);
   const Tensor workspace = with_bias(args.wide("input_gates"), args.wide("input_bias"))
                                .add(with_bias(args.wide("hidden_gates"), args.wide("hidden_bias")));
@@ -44,7 +44,7 @@ op::Results lstm_cell(op::Args& args) {
                  {cy.tanh().mul_(gates[3].sigmoid_()), cy, workspace});
 }
 
-op::Results lstm_cell_backward(op::Args& args) {
+op::Results lstm_cell_backward(const op::Args& args) {
   const Tensor cx = args.wide("cx");
   const auto or_zeros = [&](const Tensor& grad) {
     return grad.defined() ? grad : cx.new_zeros(cx.sizes());
@@ -64,7 +64,7 @@ op::Results lstm_cell_backward(op::Args& args) {
       {grad_gates, grad_c.mul(gates[1]), args.flag("has_bias") ? grad_gates.sum(0) : Tensor()});
 }
 
-op::Results gru_cell(op::Args& args) {
+op::Results gru_cell(const op::Args& args) {
   check_gates(args, "hx", 3);
   const auto input =
       with_bias(args.wide("input_gates"), args.wide("input_bias")).tensor_split(3, 1);
@@ -78,7 +78,7 @@ op::Results gru_cell(op::Args& args) {
                  {fresh.lerp(hx, update), at::cat({reset, update, fresh, hx, hidden[2]}, 1)});
 }
 
-op::Results gru_cell_backward(op::Args& args) {
+op::Results gru_cell_backward(const op::Args& args) {
   const Tensor grad_hy = args.wide("grad_hy");
   const auto saved = args.wide("workspace").tensor_split(5, 1);
   const Tensor& reset = saved[0];

@@ -23,13 +23,13 @@ Tensor per_channel(const Tensor& vector, const Tensor& input, double absent = 0)
   return vector.defined() ? vector.reshape(shape) : input.new_full({}, absent);
 }
 
-op::Results stats(op::Args& args) {
+op::Results stats(const op::Args& args) {
   const Tensor input = args.wide("input");
   const auto [variance, mean] = at::var_mean(input, all_but_channels(input), /*unbiased=*/false);
   return {mean, variance.add_(args.real("eps")).rsqrt_()};
 }
 
-op::Results gather_stats(op::Args& args) {
+op::Results gather_stats(const op::Args& args) {
   const Tensor means = args.wide("mean");
   const double momentum = args.real("momentum");
   const double eps = args.real("eps");
@@ -48,7 +48,7 @@ op::Results gather_stats(op::Args& args) {
   return {mean, squares.div(total).add_(eps).rsqrt_()};
 }
 
-op::Results normalise(op::Args& args) {
+op::Results normalise(const op::Args& args) {
   const Tensor input = args.wide("input");
   const Tensor gain =
       per_channel(args.wide("invstd"), input).mul(per_channel(args.wide("weight"), input, 1));
@@ -58,7 +58,7 @@ op::Results normalise(op::Args& args) {
   return {args.like("input", output)};
 }
 
-op::Results backward_reduce(op::Args& args) {
+op::Results backward_reduce(const op::Args& args) {
   const Tensor grad = args.wide("grad_out");
   const Tensor input = args.wide("input");
   const Tensor& weight = args.tensor("weight");
@@ -73,7 +73,7 @@ op::Results backward_reduce(op::Args& args) {
           if_wanted("bias_g", sum_dy)};
 }
 
-op::Results backward_input(op::Args& args) {
+op::Results backward_input(const op::Args& args) {
   const Tensor input = args.wide("input");
   const Tensor invstd = per_channel(args.wide("invstd"), input);
   const Tensor total = args.tensor("count").sum();

@@ -53,7 +53,7 @@ Tensor classify_integers(const Tensor& self, FloatClass wanted) {
 }
 
 template <FloatClass kWanted>
-op::Results classify(op::Args& args) {
+op::Results classify(const op::Args& args) {
   const Tensor& self = args.tensor("self");
   if (kernels::has_float_loops(self.scalar_type())) {
     return only(kernels::classify(self, kWanted));
@@ -66,7 +66,7 @@ op::Results classify(op::Args& args) {
 }
 
 template <class Meta, FloatClass kWanted>
-op::Results classify_infinity(op::Args& args) {
+op::Results classify_infinity(const op::Args& args) {
   const Tensor& self = args.tensor("self");
   const bool has_loops = kernels::has_float_loops(self.scalar_type());
   Outputs outputs(args);

@@ -49,7 +49,7 @@ bool prepare_plainly(Outputs& outputs, kernels::Inputs inputs) {
 // Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype)` run it. That returns
 // false for a case that the CPU kernel should report on.
 template <class Meta, class CallMeta, class Compute>
-op::Results run_elementwise(op::Args& args, kernels::Inputs inputs, bool may_be_plain,
+op::Results run_elementwise(const op::Args& args, kernels::Inputs inputs, bool may_be_plain,
                             const CallMeta& meta, const Compute& compute) {
   Outputs outputs(args);
   bool done = false;
@@ -71,7 +71,7 @@ op::Results run_elementwise(op::Args& args, kernels::Inputs inputs, bool may_be_
 
 // The second operand is named `other`, `min` or `max`.
 template <class Meta, Selection kSelection>
-op::Results binary(op::Args& args) {
+op::Results binary(const op::Args& args) {
   const Tensor& self = args.tensor("self");
   const Tensor& other = args.values[1].toTensor();
   return run_elementwise<Meta>(
@@ -87,7 +87,7 @@ Selection selection_for(bool has_low, bool has_high) {
                              : (has_low ? Selection::kMaximum : Selection::kMinimum);
 }
 
-op::Results clamp_to_tensors(op::Args& args) {
+op::Results clamp_to_tensors(const op::Args& args) {
   c10::SmallVector<const at::TensorBase*, 3> inputs{&args.tensor("self")};
   const auto bound = [&](const Tensor& value) {
     if (!value.defined()) {
@@ -123,8 +123,8 @@ int64_t bits_of(const Scalar& number, at::ScalarType dtype) {
 }
 
 template <class Meta, class CallMeta>
-op::Results clamp_to_numbers(op::Args& args, std::optional<Scalar> low, std::optional<Scalar> high,
-                             const CallMeta& meta) {
+op::Results clamp_to_numbers(const op::Args& args, std::optional<Scalar> low,
+                             std::optional<Scalar> high, const CallMeta& meta) {
   const Tensor& self = args.tensor("self");
   const auto keeps_dtype = [&](const std::optional<Scalar>& bound) {
     return !bound || (self.is_floating_point() ? !bound->isComplex() : bound->isIntegral(true));
@@ -155,7 +155,7 @@ op::Results clamp_to_numbers(op::Args& args, std::optional<Scalar> low, std::opt
       });
 }
 
-op::Results clamp_between(op::Args& args) {
+op::Results clamp_between(const op::Args& args) {
   const auto low = args["min"].toOptional<Scalar>();
   const auto high = args["max"].toOptional<Scalar>();
   const auto by_reference = [](const std::optional<Scalar>& bound) {
@@ -167,7 +167,7 @@ op::Results clamp_between(op::Args& args) {
 }
 
 template <class Meta, bool kIsLow>
-op::Results clamp_one_side(op::Args& args) {
+op::Results clamp_one_side(const op::Args& args) {
   const std::optional<Scalar> bound = args[kIsLow ? "min" : "max"].toScalar();
   return clamp_to_numbers<Meta>(
       args, kIsLow ? bound : std::nullopt, kIsLow ? std::nullopt : bound,

@@ -29,7 +29,7 @@ DimSet dims_of(const Tensor& self, std::optional<int64_t> dim) {
 void reduce_into(const op::Args& args, DimSet dims, Fold fold, Extreme extreme, const Tensor& first,
                  const Tensor& second) {
   const Tensor& self = args.tensor("self");
-  if (first.numel() == 0) {
+  if (self.numel() == 0) {
     return;
   }
   const auto staged = [&](const Tensor& output) -> Tensor {
@@ -55,7 +55,7 @@ void reduce_into(const op::Args& args, DimSet dims, Fold fold, Extreme extreme, 
 // Dtypes that the CPU has no kernel for go to it all the same, for its error.
 template <void (*kReduce)(const Tensor& self, const op::Args& args, Outputs& outputs),
           bool kTakesBool = true>
-op::Results reduction(op::Args& args) {
+op::Results reduction(const op::Args& args) {
   const Tensor& self = args.tensor("self");
   if (!kernels::has_loops(self.scalar_type()) || (!kTakesBool && self.scalar_type() == at::kBool)) {
     return args.run_on_cpu();
@@ -94,13 +94,7 @@ template <class Meta, Extreme kExtreme>
 void indices_only(const Tensor& self, const op::Args& args, Outputs& outputs) {
   const auto dim = args["dim"].toOptional<int64_t>();
   Structured<Meta>(outputs).meta(self, dim, args.flag("keepdim"));
-  const Tensor& indices = outputs.tensors[0];
-  if (indices.numel() == self.numel()) {
-    indices.zero_();
-    return;
-  }
-  reduce_into(args, dims_of(self, dim), Fold::kIndexed, kExtreme,
-              at::detail::empty_cpu({indices.numel()}, self.scalar_type()), indices);
+  reduce_into(args, dims_of(self, dim), Fold::kIndexed, kExtreme, {}, outputs.tensors[0]);
 }
 
 void both(const Tensor& self, const op::Args& args, Outputs& outputs) {
@@ -112,7 +106,7 @@ void both(const Tensor& self, const op::Args& args, Outputs& outputs) {
 
 // The CPU's max(out=) does not check the output's dtype the way that other reductions do.
 template <Extreme kExtreme>
-op::Results whole_into(op::Args& args) {
+op::Results whole_into(const op::Args& args) {
   const Tensor out = args.destination();
   const bool same_dtype = !out.defined() || out.dtype() == args.tensor("self").dtype();
   return same_dtype ? reduction<whole<kExtreme>>(args) : args.run_on_cpu();

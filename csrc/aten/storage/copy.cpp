@@ -21,13 +21,13 @@ namespace {
 using at::Tensor;
 using std::optional;
 
-op::Results transfer(op::Args& args) {
+op::Results transfer(const op::Args& args) {
   Tensor to = args.tensor("self");
   at::native::copy_(to, args.tensor("src"));
   return {};
 }
 
-op::Results cast(op::Args& args) {
+op::Results cast(const op::Args& args) {
   Tensor to = args.tensor("self");
   const Tensor& from = args.tensor("src");
   // The chip casts NaN to 0, where the host's result is undefined.

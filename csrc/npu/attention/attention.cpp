@@ -81,7 +81,7 @@ void require_no_dropout(const op::Args& args) {
                          "tracing or transforming with keep_prob below 1");
 }
 
-op::Results attention(op::Args& args) {
+op::Results attention(const op::Args& args) {
   const AttentionProblem problem(args);
   const double scale = args.real("scale");
   args.require_unseen_unset();
@@ -105,23 +105,24 @@ op::Results attention(op::Args& args) {
         rules::product(step.after_dropout(step.weights), step.v).div_(step.divisor()));
     rows_of(softmax_max).copy_(step.row_max);
     rows_of(softmax_sum).copy_(step.row_sum.detach());
+    results[6] = results[6].toInt() + (step.kept.defined() ? step.kept.numel() : 0);
   }
   return results;
 }
 
-op::Results traced_shapes(op::Args& args) {
+op::Results traced_shapes(const op::Args& args) {
   require_no_dropout(args);
   return attention_shapes(args);
 }
 
 // The last is for `sink`.
-op::Results backward_shapes(op::Args& args) {
+op::Results backward_shapes(const op::Args& args) {
   const auto none = [&] { return args.tensor("query").new_empty({0}); };
   return {args.empty_like("query"), args.empty_like("key"), args.empty_like("value"),
           args.tensor("pse").defined() ? args.empty_like("pse") : none(), none()};
 }
 
-op::Results attention_backward(op::Args& args) {
+op::Results attention_backward(const op::Args& args) {
   const AttentionProblem problem(args);
   const double scale = args.real("scale_value");
   args.ignore({"softmax_max", "softmax_sum", "softmax_in", "attention_in", "numels"});

@@ -21,7 +21,7 @@ constexpr int64_t kLeastRows = 256;
 constexpr int64_t kStatisticCopies = 8;
 
 std::vector<AttentionProblem::Span> spans_of(const op::Args& args, const char* name,
-                                             std::optional<int64_t> total = std::nullopt) {
+                                             int64_t total) {
   args.require(!args[name].isNone(), "the TND layout needs ", name);
   std::vector<AttentionProblem::Span> spans;
   int64_t start = 0;
@@ -30,8 +30,8 @@ std::vector<AttentionProblem::Span> spans_of(const op::Args& args, const char* n
     spans.push_back({start, end - start});
     start = end;
   }
-  args.require(start == total.value_or(start), name, " must end at the ", total.value_or(0),
-               " tokens given, but ends at ", start);
+  args.require(start == total, name, " must end at the ", total, " tokens given, but ends at ",
+               start);
   return spans;
 }
 
@@ -44,38 +44,28 @@ std::vector<c10::SymInt> output_shape(const op::Args& args) {
   return shape;
 }
 
-op::Results attention_shapes(op::Args& args) {
+op::Results attention_shapes(const op::Args& args) {
   const std::string layout = chip::upper(args["input_layout"].toStringRef());
   const Tensor& query = args.tensor("query");
-  const Tensor& key = args.tensor("key");
-  const auto size = [&](const Tensor& tensor, char axis) {
+  const auto size = [&](char axis) {
     return layout.find(axis) == std::string::npos
                ? 1
-               : tensor.sym_size(static_cast<int64_t>(layout.find(axis)));
+               : query.sym_size(static_cast<int64_t>(layout.find(axis)));
   };
   const int64_t heads = args.integer("head_num");
   const auto statistic = [&] {
     return layout == "TND"
-               ? query.new_empty_symint({size(query, 'T'), heads, kStatisticCopies}, at::kFloat)
-               : query.new_empty_symint(
-                     {size(query, 'B'), heads, size(query, 'S'), kStatisticCopies}, at::kFloat);
+               ? query.new_empty_symint({size('T'), heads, kStatisticCopies}, at::kFloat)
+               : query.new_empty_symint({size('B'), heads, size('S'), kStatisticCopies},
+                                        at::kFloat);
   };
-  c10::SymInt scores = size(query, 'B') * heads * size(query, 'S') * size(key, 'S');
-  if (layout == "TND") {
-    const auto queries = spans_of(args, "actual_seq_qlen");
-    const auto keys = spans_of(args, "actual_seq_kvlen");
-    scores = 0;
-    for (size_t i = 0; i < std::min(queries.size(), keys.size()); ++i) {
-      scores += heads * queries[i].length * keys[i].length;
-    }
-  }
   return {query.new_empty_symint(output_shape(args)),
           statistic(),
           statistic(),
           query.new_empty({0}),
           args["seed"],
           args["offset"],
-          scores.maybe_as_int().value_or(0)};  // An `int` result would fix the symbols in it.
+          0};
 }
 
 AttentionProblem::AttentionProblem(const op::Args& args)

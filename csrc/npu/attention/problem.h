@@ -9,7 +9,7 @@ namespace npu_sim::npu {
 using at::Tensor;
 
 // The forward op's results, unwritten. Sizes may be symbolic.
-op::Results attention_shapes(op::Args& args);
+op::Results attention_shapes(const op::Args& args);
 std::vector<c10::SymInt> output_shape(const op::Args& args);
 
 class AttentionProblem {

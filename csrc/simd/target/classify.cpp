@@ -39,9 +39,9 @@ void test_range(const Block& block, Bits mask, Bits first, Bits last) {
         return load<Answers>(each);
       }
     };
-    const bool streams = block.streams && to_next_vector<Answers>(out) == kChunk;
+    const bool skips_cache = block.skips_cache && to_next_vector<Answers>(out) == kChunk;
     for (int64_t at = 0; at < last_chunk; at += kChunk) {
-      store(out + at, answers(at), streams);
+      store(out + at, answers(at), skips_cache);
     }
     store(out + last_chunk, answers(last_chunk));
   }

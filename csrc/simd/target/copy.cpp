@@ -80,7 +80,7 @@ void transpose(Lane* out, int64_t out_row_stride, const Lane* in, int64_t in_col
   // if those are short, later lines.
   const int64_t line_bytes = in_column_stride * sizeof(Lane);
   const bool prefetches = sizeof(Lane) >= 4 && line_bytes >= 64;
-  const int64_t ahead = line_bytes > 512 ? rows : 4096 / sizeof(Lane);
+  const int64_t ahead = line_bytes > 512 ? rows : kPrefetchBytes / sizeof(Lane);
   for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
     for (int i = 0; prefetches && i < kSide; ++i) {
       const Lane* line = in + (next_column + i) * in_column_stride + ahead;

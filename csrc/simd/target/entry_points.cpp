@@ -7,7 +7,7 @@ namespace npu_sim::simd::NPU_SIM_TARGET {
 constinit const Kernels kKernels{
     .select = select,
     .classify = classify,
-    .finish_streaming = finish_streaming,
+    .publish_stores = publish_stores,
     .reduce_rows = reduce_rows,
     .reduce_columns = reduce_columns,
     .reduce_by_early_nans = reduce_by_early_nans,

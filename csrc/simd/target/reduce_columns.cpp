@@ -98,9 +98,10 @@ class Strip {
   NPU_SIM_INLINE void fold_pass(O order, const Lane* rows, int64_t row_stride, int64_t first_row,
                                 int64_t count, int64_t width, const Keep& keep) {
     // A long row is a stream of its own. After a short one, later passes are what comes soon.
-    const int64_t ahead = width * sizeof(Lane) > 2048
-                              ? 512 / sizeof(Lane)
-                              : larger<int64_t>(kRowsPerPass * row_stride, 4096 / sizeof(Lane));
+    const int64_t ahead =
+        width * sizeof(Lane) > 2048
+            ? 512 / sizeof(Lane)
+            : larger<int64_t>(kRowsPerPass * row_stride, kPrefetchBytes / sizeof(Lane));
     for (int64_t slot = 0; slot * kLanes < width; ++slot) {
       const Lane* column = rows + smaller(slot * kLanes, width - kLanes);
       const auto fold_of = [&](int64_t row) __attribute__((always_inline)) {

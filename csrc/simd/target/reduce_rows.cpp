@@ -7,8 +7,6 @@
 namespace npu_sim::simd::NPU_SIM_TARGET {
 namespace {
 
-constexpr int64_t kPrefetchBytes = 4096;
-
 // An index is searched for in one window of a row. Positions in it must fit a lane.
 template <class V>
 constexpr int64_t kWindow = sizeof(LaneOf<V>) == 1 ? 64 : 16 * kLanesOf<V>;

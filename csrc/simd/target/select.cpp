@@ -106,20 +106,20 @@ class RowCursor {
 // The two ends of a row overlap their neighbours, whose operands a store in place would destroy.
 // So each vector is stored only once the next has been computed.
 template <class V, class Cursor>
-NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool streams) {
+NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool skips_cache) {
   constexpr int64_t kLanes = kLanesOf<V>;
   V pending = row.result(0);
   int64_t pending_at = 0;
-  const auto advance = [&](int64_t at, bool streamed) __attribute__((always_inline)) {
+  const auto advance = [&](int64_t at, bool skipped_cache) __attribute__((always_inline)) {
     const V next = row.result(at);
-    store(row.out() + pending_at, pending, streamed);
+    store(row.out() + pending_at, pending, skipped_cache);
     pending = next;
     pending_at = at;
   };
   const bool aligns = last >= 8 * kLanes;
   int64_t at = aligns ? to_next_vector<V>(row.out()) : kLanes;
-  if (streams && aligns) {
-    // A cache line that is both stored and streamed to is very slow.
+  if (skips_cache && aligns) {
+    // A cache line that is written both through and past the cache is very slow.
     advance(at, false);
     advance(at + kLanes, false);
     for (at += 2 * kLanes; at < last; at += kLanes) {
@@ -152,10 +152,11 @@ template <class V, Steps kSteps, class O, class Choose>
       store(row.out() + last, tail);
     });
   } else if constexpr (sizeof(V) == kVectorBytes || kLanesOf<V> == 1) {
-    // A slice of a storage can put elements at any address, and streaming needs aligned ones.
-    const bool streams = kLanesOf<V> > 1 && block.streams &&
-                         reinterpret_cast<uintptr_t>(block.out) % sizeof(LaneOf<V>) == 0;
-    for_each_row([&]() __attribute__((always_inline)) { select_long_row<V>(row, last, streams); });
+    // A slice of a storage can put elements at any address, and non-temporal stores need alignment.
+    const bool skips_cache = kLanesOf<V> > 1 && block.skips_cache &&
+                             reinterpret_cast<uintptr_t>(block.out) % sizeof(LaneOf<V>) == 0;
+    for_each_row(
+        [&]() __attribute__((always_inline)) { select_long_row<V>(row, last, skips_cache); });
   }
 }
 

@@ -77,13 +77,16 @@ NPU_SIM_INLINE To as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// A streaming store skips the cache, and so saves reading the line first. It needs a whole, aligned
-// vector, and finish_streaming() before another thread reads the result.
+// How far ahead of a loop its input is asked for.
+inline constexpr int64_t kPrefetchBytes = 4096;
+
+// A non-temporal store skips the cache, and so saves reading the line first. It needs a whole,
+// aligned vector, and publish_stores() before another thread reads the result.
 template <class V>
-NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool streams) {
+NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool skips_cache) {
 #ifdef __x86_64__
   if constexpr (sizeof(V) == kVectorBytes) {
-    if (streams) {
+    if (skips_cache) {
 #ifdef __AVX512BW__
       _mm512_stream_si512(static_cast<__m512i*>(to), as<__m512i>(vector));
 #elif defined(__AVX2__)
@@ -98,9 +101,9 @@ NPU_SIM_INLINE void store(void* to, V vector, [[maybe_unused]] bool streams) {
   store(to, vector);
 }
 
-inline void finish_streaming([[maybe_unused]] bool streamed) {
+inline void publish_stores([[maybe_unused]] bool skipped_cache) {
 #ifdef __x86_64__
-  if (streamed) {
+  if (skipped_cache) {
     _mm_sfence();
   }
 #endif

@@ -1,4 +1,4 @@
-"""Every collective, blocking and asynchronous, on several ranks. Each rank can compute all inputs."""
+"""Every collective, blocking and asynchronous, on several ranks. Each knows all the inputs."""
 
 import os
 import sys
@@ -27,14 +27,16 @@ def calls(inputs):
     def empty(like):
         return torch.full_like(like, -1).npu()
 
-    for name, reduce in REDUCTIONS.items():
-        op, total = getattr(dist.ReduceOp, name), reduce(inputs, 0)
+    def reductions(op, total):
         yield lambda **k: dist.all_reduce(x, op, **k), (x := own.npu()), total
         yield lambda **k: dist.reduce(x, 1, op, **k), (x := own.npu()), total if rank == 1 else own
         x = empty(own[0])
         yield lambda **k: dist.reduce_scatter(x, list(own.npu()), op, **k), x, total[rank]
         x = empty(own[0])
         yield lambda **k: dist.reduce_scatter_tensor(x, own.npu().view(-1), op, **k), x, total[rank]
+
+    for name, reduce in REDUCTIONS.items():
+        yield from reductions(getattr(dist.ReduceOp, name), reduce(inputs, 0))
     yield lambda **k: dist.broadcast(x, 2, **k), (x := own.npu()), inputs[2]
     yield lambda **k: dist.all_gather(list(x), own[0].npu(), **k), (x := empty(own)), row
     yield lambda **k: dist.all_gather_into_tensor(x, own[:1].npu(), **k), (x := empty(own)), row
@@ -104,7 +106,11 @@ def test_ranks_that_disagree_get_an_error_and_can_go_on():
 
 def test_strided_tensors_are_refused():
     x = torch.ones(2, 3).npu().t()
-    for call in (dist.all_reduce, lambda x: dist.broadcast(x, 0), lambda x: dist.send(x, following)):
+    for call in (
+        dist.all_reduce,
+        lambda x: dist.broadcast(x, 0),
+        lambda x: dist.send(x, following),
+    ):
         with pytest.raises(RuntimeError, match="Tensors must be contiguous"):
             call(x)
 
