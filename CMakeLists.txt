@@ -17,7 +17,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 
-add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-O2 -fno-plt -Wall -Wextra -Wno-missing-field-initializers)
 # Warnings name their source file, which should not be a path on the machine that built it.
 add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_compile_definitions(NDEBUG)

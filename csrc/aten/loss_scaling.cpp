@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "kernels/elementwise.h"
-#include "launch/entry.h"
+#include "launch/borrowed.h"
 #include "launch/launch.h"
 #include "op/listener.h"
 #include "op/registry.h"
@@ -24,9 +24,11 @@ void check_one_float(const Tensor& tensor, const char* name) {
 }
 
 op::Results unscale(const op::Args& args) {
-  const std::vector<Tensor> grads = args["self"].toTensorVector();
-  for (const Tensor& grad : grads) {
-    TORCH_CHECK(grad.dtype() == grads[0].dtype(), "scaled_grads must have the same dtype.");
+  const op::Values grads = args["self"].toListRef();
+  for (const c10::IValue& item : grads) {
+    const Tensor& grad = item.toTensor();
+    TORCH_CHECK(grad.dtype() == grads[0].toTensor().dtype(),
+                "scaled_grads must have the same dtype.");
     TORCH_CHECK(grad.is_floating_point(), "scaled_grads must be floating point, but got ",
                 grad.dtype());
     at::assert_no_internal_overlap(grad);
@@ -38,8 +40,8 @@ op::Results unscale(const op::Args& args) {
   const bool flagged = saturates && runtime::clear_overflow_flag(args.card);
   bool finite = true;
   for (size_t i = 0; !flagged && i < grads.size(); ++i) {
-    finite &= factor == 1 ? std::isfinite(kernels::peak_magnitude(grads[i]))
-                          : kernels::unscale(grads[i], factor);
+    finite &= factor == 1 ? std::isfinite(kernels::peak_magnitude(grads[i].toTensor()))
+                          : kernels::unscale(grads[i].toTensor(), factor);
   }
   args.may_overflow = !flagged && (!finite || !(std::abs(factor) <= 1));
   if (saturates ? flagged : !finite) {

@@ -28,8 +28,8 @@ constexpr size_t kAny = SIZE_MAX;
 // Each fact's name, and how many words follow it.
 // clang-format off
 constexpr auto kVocabulary = std::to_array<Word>({
-    {"whole", 0}, {"steps", 0}, {"nested", 0}, {"no_kernel", 0}, {"any_device", 0}, {"autocast", 1},
-    {"widens", 1}, {"keeps_fp32", 1, kAny},
+    {"whole", 0}, {"steps", 0}, {"nested", 0}, {"no_kernel", 0}, {"raw", 0}, {"any_device", 0},
+    {"autocast", 1}, {"widens", 1}, {"keeps_fp32", 1, kAny},
     {"moves", 0}, {"selects", 0}, {"pointwise", 0}, {"saves_state", 0}, {"computes_if", 1},
     {"skips_if", 1}, {"no_dropout", 2},
     {"selectors", 1, kAny}, {"on_host", 1, kAny}, {"reads", 1}, {"overwrites", 1},

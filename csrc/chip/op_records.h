@@ -13,7 +13,7 @@ namespace npu_sim::chip {
 // In the order of the vocabulary in op_records.cpp. docs/development.md explains each.
 // clang-format off
 enum class Fact : uint8_t {
-  kWhole, kSteps, kNested, kNoKernel, kAnyDevice, kAutocast, kWidens, kKeepsFp32,
+  kWhole, kSteps, kNested, kNoKernel, kRaw, kAnyDevice, kAutocast, kWidens, kKeepsFp32,
   kMoves, kSelects, kPointwise, kSavesState, kComputesIf, kSkipsIf, kNoDropout,
   kSelectors, kOnHost, kReads, kOverwrites, kUpdates, kUpdatesIf, kWritesOnly, kAddend,
   kDtypes, kLimit, kCheck, kError, kBackward, kNoGradient, kOwnGradient, kSource,

@@ -33,20 +33,6 @@ at::Tensor empty_tensor_on(c10::Storage storage, c10::DispatchKeySet keys) {
                                                   caffe2::TypeMeta::Make<float>());
 }
 
-// FSDP and others free a tensor's memory by resizing its storage, and a kernel would crash on it.
-void check_has_memory(const at::Tensor& tensor) {
-  const size_t held = storage_of(*tensor.unsafeGetTensorImpl()).nbytes();
-  if (tensor.is_nested() ||
-      (tensor.is_contiguous() &&
-       (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <= held)) {
-    return;
-  }
-  const size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  TORCH_CHECK(needed <= held || tensor.numel() == 0, "A tensor of shape ", tensor.sizes(),
-              " needs ", needed, " bytes, but its storage was resized to ", held, ".");
-}
-
 // Asking for a mutable pointer gives copy-on-write memory its own copy.
 void point_at(c10::StorageImpl& alias, c10::StorageImpl& device, bool written) {
   void* data = written ? device.mutable_data() : const_cast<void*>(device.data());
@@ -110,6 +96,19 @@ at::Tensor view_on(const c10::Storage& storage, const at::Tensor& like) {
 }
 
 }  // namespace
+
+void check_has_memory(const at::Tensor& tensor) {
+  const size_t held = storage_of(*tensor.unsafeGetTensorImpl()).nbytes();
+  if (tensor.is_nested() ||
+      (tensor.is_contiguous() &&
+       (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <= held)) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(needed <= held || tensor.numel() == 0, "A tensor of shape ", tensor.sizes(),
+              " needs ", needed, " bytes, but its storage was resized to ", held, ".");
+}
 
 at::Tensor alias(const at::Tensor& tensor, bool written) {
   if (!tensor.defined() || !tensor.is_privateuseone()) {

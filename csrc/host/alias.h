@@ -9,6 +9,9 @@
 
 namespace npu_sim::host {
 
+// FSDP and others free a tensor's memory by resizing its storage, and a kernel would crash on it.
+void check_has_memory(const at::Tensor& tensor);
+
 // A CPU tensor that shares the memory of `tensor` and keeps it alive. Others pass through.
 at::Tensor alias(const at::Tensor& tensor, bool written);
 

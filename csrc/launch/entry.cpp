@@ -1,5 +1,6 @@
 #include "launch/entry.h"
 
+#include "launch/borrowed.h"
 #include "launch/launch.h"
 
 namespace npu_sim::launch {

@@ -41,37 +41,4 @@ void call_plainly(const op::Spec& op, const op::Kernel& kernel, c10::Stack& stac
 // Whether it is a fake, batched or other wrapper tensor, whose memory is not its own to scan.
 bool is_wrapper(const at::Tensor& tensor);
 
-// A typed call's arguments as values. Boxing a tensor that Python also holds takes the GIL twice,
-// which would be most of the cost of a tiny op, so these hold no reference.
-template <size_t kCount>
-class Borrowed {
- public:
-  template <class... Arguments>
-  explicit Borrowed(const Arguments&... arguments) : values{borrow(arguments)...} {}
-  ~Borrowed() {
-    for (c10::IValue& value : values) {
-      if (value.isTensor()) {
-        std::move(value).toTensor().unsafeReleaseTensorImpl();
-      }
-    }
-  }
-  Borrowed(const Borrowed&) = delete;
-  Borrowed& operator=(const Borrowed&) = delete;
-
-  std::array<c10::IValue, kCount> values;
-
- private:
-  template <class Argument>
-  static c10::IValue borrow(const Argument& argument) {
-    if constexpr (std::is_same_v<Argument, at::Tensor>) {
-      return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(
-          argument.unsafeGetTensorImpl()));
-    } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
-      return argument ? borrow(*argument) : c10::IValue();
-    } else {
-      return argument;
-    }
-  }
-};
-
 }  // namespace npu_sim::launch

@@ -1,6 +1,9 @@
 // alias the arguments -> run the kernel -> check the results -> adopt them
+#include <c10/util/ScopeExit.h>
+
 #include "host/alias.h"
 #include "host/scope.h"
+#include "launch/borrowed.h"
 #include "launch/launch.h"
 #include "rules/saturation.h"
 #include "runtime/generator.h"
@@ -20,6 +23,19 @@ thread_local c10::Stack spare_stack;
 class Backup {
  public:
   explicit Backup(const Launch& launch) {
+    if (launch.op.may_allocate_after_writing) {
+      save(launch);
+    }
+  }
+
+  void restore() const {
+    for (const auto& [place, values] : saved_) {
+      place.copy_(values);
+    }
+  }
+
+ private:
+  [[gnu::noinline]] void save(const Launch& launch) {
     // Generous for any result of an op that also writes.
     size_t bytes = 4 * chip::kGiB;
     op::any_tensor(launch.arguments,
@@ -37,13 +53,6 @@ class Backup {
     }
   }
 
-  void restore() const {
-    for (const auto& [place, values] : saved_) {
-      place.copy_(values);
-    }
-  }
-
- private:
   std::vector<std::pair<Tensor, Tensor>> saved_;
 };
 
@@ -63,13 +72,13 @@ class HostCall {
       aliases_->set_read_only();
     }
     for (size_t i = 0; i < launch_.arguments.size(); ++i) {
-      stack_.push_back(
-          on_host(op.arguments[i].kind, launch_.arguments[i], op.writes(i, launch_.arguments)));
+      push_on_host(stack_, op.arguments[i].kind, launch_.arguments[i],
+                   op.writes(i, launch_.arguments));
     }
     const auto composed = [&](const op::Args& /*args*/) {
       op::Results results;
       for (const c10::IValue& result : launch_.results) {
-        results.push_back(on_host(Kind::kTensor, result, /*written=*/true));
+        push_on_host(results, Kind::kTensor, result, /*written=*/true);
       }
       return results;
     };
@@ -77,7 +86,7 @@ class HostCall {
     stack_.clear();
     if (launch_.results.empty()) {
       for (size_t i = 0; i < results.size(); ++i) {
-        launch_.results.push_back(op.returned[i] ? c10::IValue() : on_card(std::move(results[i])));
+        op.returned[i] ? void(launch_.results.emplace_back()) : push_on_card(results[i]);
       }
     }
     if (!op.read_only) {
@@ -86,23 +95,25 @@ class HostCall {
   }
 
  private:
-  c10::IValue on_host(Kind kind, const c10::IValue& value, bool written) {
+  template <class Stack>
+  void push_on_host(Stack& stack, Kind kind, const c10::IValue& value, bool written) {
     const auto borrow = [&](const Tensor& tensor) {
       return tensor.defined() && tensor.is_privateuseone() ? aliases_->borrow(tensor, written)
                                                            : tensor;
     };
     if (value.isTensor()) {
-      return borrow(value.toTensor());
-    }
-    if (kind == Kind::kGenerator) {
+      stack.emplace_back(borrow(value.toTensor()));
+    } else if (kind == Kind::kTensors) {
+      stack.push_back(op::map_tensors(value, borrow));
+    } else if (kind == Kind::kDevice) {
+      stack.emplace_back(c10::Device(c10::kCPU));
+    } else if (kind == Kind::kGenerator) {
       const bool given = !value.isNone() && value.toGenerator().defined();
-      return runtime::next_host_generator(given ? value.toGenerator()
-                                                : runtime::default_generator(launch_.stream.card));
+      stack.emplace_back(runtime::next_host_generator(
+          given ? value.toGenerator() : runtime::default_generator(launch_.stream.card)));
+    } else {
+      stack.push_back(value);
     }
-    if (kind == Kind::kDevice) {
-      return c10::Device(c10::kCPU);
-    }
-    return kind == Kind::kTensors ? op::map_tensors(value, borrow) : value;
   }
 
   op::Results compute(KernelRef kernel) {
@@ -132,18 +143,21 @@ class HostCall {
     return results;
   }
 
-  c10::IValue on_card(c10::IValue result) {
+  void push_on_card(c10::IValue& result) {
+    const auto adopt = [&](c10::IValue&& value) {
+      return aliases_->adopt(std::move(value).toTensor(), launch_.stream.card);
+    };
     if (result.isTensor()) {
-      return aliases_->adopt(std::move(result).toTensor(), launch_.stream.card);
+      launch_.results.emplace_back(adopt(std::move(result)));
+      return;
     }
-    if (result.isList()) {
-      // A host kernel's list is its own, so its tensors can be taken out to move without a copy.
-      const c10::impl::GenericList list = result.toList();
-      for (size_t i = 0; i < list.size(); ++i) {
-        list.set(i, on_card(list.extract(i)));
+    // A host kernel's list is its own, so its tensors can be taken out to move without a copy.
+    for (size_t i = 0; result.isList() && i < result.toListRef().size(); ++i) {
+      if (result.toListRef()[i].isTensor()) {
+        result.toList().set(i, adopt(result.toList().extract(i)));
       }
     }
-    return result;
+    launch_.results.push_back(std::move(result));
   }
 
   Launch& launch_;
@@ -151,12 +165,27 @@ class HostCall {
   c10::Stack stack_;
 };
 
+// For a kernel that needs only the memory, and so takes the device tensors as they are.
+void run_raw(Launch& launch, KernelRef kernel) {
+  c10::Stack stack = std::move(spare_stack);
+  const auto give_back = c10::make_scope_exit([&] {
+    end_loans(stack);
+    stack.clear();
+    spare_stack = std::move(stack);
+  });
+  for (const c10::IValue& value : launch.arguments) {
+    op::for_each_tensor(value, host::check_has_memory);
+    value.isTensor() ? stack.emplace_back(lend(value.toTensor())) : stack.emplace_back(value);
+  }
+  launch.results = kernel(op::Args(launch.op, stack, launch.stream.card));
+}
+
 struct HostExecutor final : Executor {
-  void run(Launch& launch, KernelRef kernel) override {
-    const host::Scope scope(launch.stream.card);
-    if (!launch.op.may_allocate_after_writing) {
-      return HostCall(launch).run(kernel);
+  [[gnu::flatten]] void run(Launch& launch, KernelRef kernel) override {
+    if (launch.op.raw && (launch.op.no_kernel || !rules::results_are_checked(launch.rules))) {
+      return run_raw(launch, kernel);
     }
+    const host::Scope scope(launch.stream.card);
     const Backup backup(launch);
     try {
       HostCall(launch).run(kernel);

@@ -1,7 +1,6 @@
 #include "launch/launch.h"
 
 #include "op/listener.h"
-#include "rules/refusal.h"
 #include "rules/steps.h"
 #include "runtime/device.h"
 
@@ -53,15 +52,15 @@ c10::DeviceIndex card_of(const op::Spec& op, op::Values values) {
 
 }  // namespace
 
-Launch::Launch(const op::Spec& spec, op::Values values)
+Launch::Launch(const op::Spec& spec, op::Values values, const rules::Inspection& inspection)
     : op(spec),
       arguments(values),
       rules(runtime::rules()),
-      stream(runtime::Stream::current(card_of(spec, values))),
-      is_step(rules::Steps::active()) {
-  const rules::Inspection inspection(op, values);
+      stream(runtime::Stream::current(inspection.only_card() ? *inspection.only_card()
+                                                             : card_of(spec, values))),
+      is_step(rules::Steps::active()),
+      has_one_dtype(inspection.has_one_dtype()) {
   inspection.enforce(op, values, rules);
-  has_one_dtype = inspection.has_one_dtype();
   for (op::Listener* listener : op::listeners()) {
     listener->on_launch(*this);
   }

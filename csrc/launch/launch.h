@@ -4,7 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "op/args.h"
-#include "runtime/rules.h"
+#include "rules/refusal.h"
 #include "runtime/streams/stream.h"
 
 namespace npu_sim::launch {
@@ -15,7 +15,7 @@ class Launch {
  public:
   // Finds the card, refuses what the chip would, and tells the listeners. `values` must outlive
   // this.
-  Launch(const op::Spec& spec, op::Values values);
+  Launch(const op::Spec& spec, op::Values values) : Launch(spec, values, {spec, values}) {}
 
   // Hands the work to the executor. The kernel is the op's own unless one is given.
   Launch& run() { return run(op.kernel); }
@@ -26,11 +26,14 @@ class Launch {
   const runtime::Rules& rules;
   const runtime::Stream& stream;
   const bool is_step;  // Of another launch, which answers to the rules for it.
-  bool has_one_dtype;
+  const bool has_one_dtype;
 
   // On the card. One that is a written argument is left None. A composite, whose steps have already
   // run, fills these in before run(), and its kernel is then not called.
   op::Results results;
+
+ private:
+  Launch(const op::Spec& spec, op::Values values, const rules::Inspection& inspection);
 };
 
 // Decides what it means to run a launch.

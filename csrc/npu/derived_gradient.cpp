@@ -59,7 +59,7 @@ op::Results differentiate(const op::Spec& forward, const op::Args& args) {
   auto next = grads.begin();
   return for_each_input(args, [&](const Tensor& input) {
     const Tensor& grad = *next++;
-    return grad.defined() ? input.new_empty(input.sizes()).copy_(grad)
+    return grad.defined() ? grad.to(input.scalar_type()).contiguous()
                           : input.new_zeros(input.sizes());
   });
 }
@@ -78,10 +78,11 @@ void define_derived(const c10::OperatorHandle& forward, const op::Kernel& kernel
                          forward.schema().overload_name(),
                          std::move(arguments),
                          {c10::Argument("", c10::ListType::ofTensors())}});
-  launch::register_kernel(op, DispatchKey::PrivateUse1,
-                          launch::make_entry(op, [=](const op::Args& args) {
-                            return differentiate(op::Spec(forward, kernel), args);
-                          }));
+  launch::register_kernel(
+      op, DispatchKey::PrivateUse1,
+      launch::make_entry(op, [spec = op::Spec(forward, kernel)](const op::Args& args) {
+        return differentiate(spec, args);
+      }));
   launch::register_kernel(
       op, DispatchKey::Meta, launch::make_plain_entry(op, [](const op::Args& args) {
         return for_each_input(args,

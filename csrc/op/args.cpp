@@ -16,12 +16,6 @@ bool is_unset(const c10::IValue& value, const c10::IValue& default_value) {
 
 }  // namespace
 
-const Tensor& Args::tensor(std::string_view name) const {
-  static const Tensor none;
-  const c10::IValue& value = (*this)[name];
-  return value.isTensor() ? value.toTensor() : none;
-}
-
 const Tensor& Args::floats(std::string_view name) const {
   const Tensor& found = tensor(name);
   require(found.defined(), name, " must be a tensor, not None");
@@ -43,7 +37,11 @@ Results Args::run_on_cpu(c10::DispatchKey key) const {
   // Threads may lose a count. A locked add would be felt on a tiny op.
   cpu_kernel_count.store(cpu_kernel_calls() + 1, std::memory_order_relaxed);
   op.handle.redispatchBoxed(c10::DispatchKeySet(key), &values);
-  return Results(std::make_move_iterator(values.begin()), std::make_move_iterator(values.end()));
+  Results results;
+  for (c10::IValue& result : values) {
+    results.push_back(std::move(result));
+  }
+  return results;
 }
 
 int64_t Args::cpu_kernel_calls() { return cpu_kernel_count.load(std::memory_order_relaxed); }

@@ -27,7 +27,10 @@ class Args {
   }
 
   // Undefined for None.
-  [[nodiscard]] const Tensor& tensor(std::string_view name) const;
+  [[nodiscard]] const Tensor& tensor(std::string_view name) const {
+    const c10::IValue& value = (*this)[name];
+    return value.isTensor() ? value.toTensor() : kNone;
+  }
   [[nodiscard]] Tensor wide(std::string_view name) const { return widened(tensor(name)); }
 
   // Also checks that it is fp16, bf16 or fp32.
@@ -93,6 +96,7 @@ class Args {
   mutable bool may_overflow = true;
 
  private:
+  static inline const Tensor kNone;
   mutable uint64_t seen_ = 0;
 };
 

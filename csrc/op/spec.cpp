@@ -184,10 +184,8 @@ Spec::Spec(c10::OperatorHandle op, Kernel host_kernel, std::string shown)
   }
 }
 
-size_t Spec::position_of(std::string_view argument) const {
-  const auto found = std::ranges::find(arguments, argument, &Argument::name);
-  TORCH_INTERNAL_ASSERT(found != arguments.end(), name, " has no argument named ", argument);
-  return found - arguments.begin();
+void Spec::fail_to_find(std::string_view argument) const {
+  C10_THROW_ERROR(Error, c10::str(name, " has no argument named ", argument));
 }
 
 bool any_tensor(Values values, c10::function_ref<bool(const at::Tensor&)> test) {

@@ -56,7 +56,16 @@ struct Spec {
   // The name in findings and errors is `shown`, or by default the op's own.
   Spec(c10::OperatorHandle op, Kernel host_kernel, std::string shown = "");
 
-  [[nodiscard]] size_t position_of(std::string_view argument) const;
+  // Inline, so that a literal name is compared as one word.
+  [[nodiscard, gnu::always_inline]] size_t position_of(std::string_view argument) const {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (argument == arguments[i].name) {
+        return i;
+      }
+    }
+    fail_to_find(argument);
+  }
+  [[noreturn]] void fail_to_find(std::string_view argument) const;
 
   [[nodiscard]] bool writes(size_t position, Values values) const {
     return arguments[position].written ||
@@ -76,6 +85,7 @@ struct Spec {
   bool moves = record.has(Fact::kMoves);
   bool selects = record.has(Fact::kSelects);
   bool no_kernel = record.has(Fact::kNoKernel);
+  bool raw = record.has(Fact::kRaw);
   bool any_device = record.has(Fact::kAnyDevice) || record.has(Fact::kWhole);
   bool has_limits = record.has(Fact::kLimit);
   bool pointwise = record.has(Fact::kPointwise) || handle.hasTag(at::Tag::pointwise);
@@ -91,13 +101,9 @@ struct Spec {
 // Calls visit(tensor) for each defined tensor in a tensor, a list, or a None.
 template <class Visit>
 void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) {
-      if (item.isTensor() && item.toTensor().defined()) {
-        visit(item.toTensor());
-      }
+  for (const c10::IValue& item : value.isList() ? value.toListRef() : Values(value)) {
+    if (item.isTensor() && item.toTensor().defined()) {
+      visit(item.toTensor());
     }
   }
 }

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kPieceElements = 1 << 20;
 
-void split(at::DimVector shape, Part part, c10::function_ref<void(Part)> visit) {
+void split(std::vector<int64_t> shape, Part part, c10::function_ref<void(Part)> visit) {
   if (c10::multiply_integers(shape) <= kPieceElements) {
     return visit(part);
   }
@@ -74,7 +74,7 @@ at::Tensor where_class(const at::Tensor& values, simd::FloatClass wanted) {
 }
 
 void for_each_piece(at::IntArrayRef shape, c10::function_ref<void(Part)> visit) {
-  split(at::DimVector(shape), [&](const at::Tensor& whole) { return whole.expand(shape); }, visit);
+  split(shape.vec(), [&](const at::Tensor& whole) { return whole.expand(shape); }, visit);
 }
 
 }  // namespace npu_sim::rules

@@ -124,7 +124,9 @@ Inspection::Inspection(const op::Spec& op, op::Values values) {
         if (on_card) {
           all_ |= dtype;
           dims_ = std::max(dims_, tensor.dim());
+          cards_ |= uint64_t{1} << tensor.device().index();
         }
+        has_host_tensors_ |= !on_card;
         if (!argument.selector) {
           (on_card && !argument.out ? values_ : others_) |= dtype;
           has_host_values_ |= !on_card;

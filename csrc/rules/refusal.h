@@ -10,13 +10,20 @@ namespace npu_sim::rules {
 
 inline constexpr int64_t kMaxDims = 8;
 
-// The dtypes and ranks of a call's arguments.
+// The dtypes, ranks and devices of a call's arguments.
 class Inspection {
  public:
   Inspection(const op::Spec& op, op::Values values);
 
   // Of the tensors that hold values, on any device.
   [[nodiscard]] bool has_one_dtype() const { return std::has_single_bit(values_ | others_); }
+
+  // If there are tensors, and all are on one card.
+  [[nodiscard]] std::optional<c10::DeviceIndex> only_card() const {
+    return std::has_single_bit(cards_) && !has_host_tensors_
+               ? std::optional<c10::DeviceIndex>(std::countr_zero(cards_))
+               : std::nullopt;
+  }
 
   // Refuses the call if the chip would.
   void enforce(const op::Spec& op, op::Values values, const runtime::Rules& rules) const {
@@ -36,6 +43,8 @@ class Inspection {
   runtime::DtypeSet others_ = 0;  // out= and host tensors.
   const c10::TensorImpl* first_ = nullptr;
   int64_t dims_ = 0;
+  uint64_t cards_ = 0;
+  bool has_host_tensors_ = false;
   bool has_host_values_ = false;
 };
 

@@ -1,5 +1,7 @@
-// Transfers, copies and casts. A transfer that changes dtype casts on the host, as in torch_npu, so
-// only a cast between two device tensors computes.
+// Transfers, copies, casts and reads. A transfer that changes dtype casts on the host, as in
+// torch_npu, so only a cast between two device tensors computes.
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/copy_native.h>
 #include <torch/csrc/autograd/function.h>
@@ -8,7 +10,7 @@
 
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
-#include "launch/entry.h"
+#include "launch/borrowed.h"
 #include "launch/install.h"
 #include "launch/launch.h"
 #include "op/listener.h"
@@ -21,34 +23,59 @@ namespace {
 using at::Tensor;
 using std::optional;
 
+Tensor& target_of(const op::Args& args) {
+  return args.values[args.op.position_of("self")].toTensor();
+}
+
 op::Results transfer(const op::Args& args) {
-  Tensor to = args.tensor("self");
-  at::native::copy_(to, args.tensor("src"));
+  at::native::copy_(target_of(args), args.tensor("src"));
+  return {};
+}
+
+// Aliasing two small blocks of memory would take longer than copying them.
+bool are_small_blocks(const Tensor& to, const Tensor& from) {
+  const auto is_block = [](const Tensor& tensor) {
+    return (tensor.is_privateuseone() || (tensor.is_cpu() && tensor.has_storage())) &&
+           !tensor.is_nested() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+  };
+  return is_block(to) && is_block(from) && to.dtype() == from.dtype() &&
+         to.sizes() == from.sizes() && to.numel() > 0 && to.numel() < at::internal::GRAIN_SIZE &&
+         !to.is_alias_of(from);
+}
+
+op::Results copy_block(const op::Args& args) {
+  const Tensor& from = args.tensor("src");
+  std::memmove(args.tensor("self").mutable_data_ptr(), from.const_data_ptr(), from.nbytes());
   return {};
 }
 
 op::Results cast(const op::Args& args) {
-  Tensor to = args.tensor("self");
+  Tensor& to = target_of(args);
   const Tensor& from = args.tensor("src");
   // The chip casts NaN to 0, where the host's result is undefined.
   const bool may_cast_nan = c10::isIntegralType(to.scalar_type(), /*includeBool=*/false) &&
                             kernels::has_float_loops(from.scalar_type()) &&
                             std::isinf(kernels::peak_magnitude(from));
-  at::native::copy_(to, may_cast_nan
-                            ? from.masked_fill(kernels::classify(from, simd::FloatClass::kNan), 0)
-                            : from);
+  if (may_cast_nan) {
+    at::native::copy_(to, from.masked_fill(kernels::classify(from, simd::FloatClass::kNan), 0));
+  } else {
+    at::native::copy_(to, from);
+  }
   return {};
 }
 
 const op::Spec* transfer_op = nullptr;
+const op::Spec* block_op = nullptr;
 const op::Spec* cast_op = nullptr;
 
 const op::Setup kSetup([] {
-  using launch::define_op;
-  transfer_op = new op::Spec(define_op("npu_sim::transfer(Tensor(a!) self, Tensor src) -> ()"),
-                             transfer, "copy_");
-  cast_op =
-      new op::Spec(define_op("npu_sim::cast(Tensor(a!) self, Tensor src) -> ()"), cast, "cast");
+  const auto define = [](const char* name, op::Declaration::Function kernel, const char* shown) {
+    return new op::Spec(launch::define_op(c10::str(name, "(Tensor(a!) self, Tensor src) -> ()")),
+                        kernel, shown);
+  };
+  transfer_op = define("npu_sim::transfer", transfer, "copy_");
+  block_op = define("npu_sim::copy_block", copy_block, "copy_");
+  cast_op = define("npu_sim::cast", cast, "cast");
 });
 
 // Copying contiguous memory needs no kernel, so only strided device tensors have a rank limit.
@@ -78,7 +105,9 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
     check_rank(self, source);
   }
   const launch::Borrowed<2> arguments(self, source);
-  launch::Launch(casts ? *cast_op : *transfer_op, arguments.values).run();
+  launch::Launch(casts ? *cast_op : (are_small_blocks(self, source) ? *block_op : *transfer_op),
+                 arguments.values)
+      .run();
   return self;
 }
 
@@ -106,7 +135,12 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
   return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
 }
 
-const op::Kernels kKernels{op::direct("copy_", copy), op::direct("_to_copy", to_copy)};
+op::Results read(const op::Args& args) {
+  return {at::native::_local_scalar_dense_cpu(args.tensor("self"))};
+}
+
+const op::Kernels kKernels{
+    {"_local_scalar_dense", read}, op::direct("copy_", copy), op::direct("_to_copy", to_copy)};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -54,7 +54,8 @@ struct Step {
     return kept.defined() ? tensor.mul(kept) : tensor;
   }
 
-  [[nodiscard]] Tensor divisor() const { return row_sum.masked_fill(row_sum.eq(0), 1); }
+  // The sum is at least 1, or 0 in a fully masked row.
+  [[nodiscard]] Tensor divisor() const { return row_sum.clamp_min(0.5); }
 
   Tensor q;
   Tensor k;
