@@ -60,8 +60,8 @@ def stock_ratios() -> dict[str, float]:
     # What any backend must write for itself stays ours.
     own = "empty|resize_|set_|as_strided|view|_reshape|unfold|_local_scalar|native_batch_norm$"
     for name in torch._C._dispatch_get_all_op_names():
-        bridged = has_kernel(name, "CPU") or name.startswith("aten::convolution")
-        if name.startswith("aten::") and bridged and not re.match(own, name[6:]):
+        runs_on_cpu = has_kernel(name, "CPU") or name.startswith("aten::convolution")
+        if name.startswith("aten::") and runs_on_cpu and not re.match(own, name[6:]):
             torch.ops.benchmark.use_stock_fallback(name)
     return {name: over_cpu(make) for name, make in STEPS.items()}
 

@@ -1,4 +1,4 @@
-// The baseline for programs.py: PyTorch's copying cpu_fallback in place of our bridge.
+// The baseline for programs.py: PyTorch's copying cpu_fallback in place of our entries.
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 

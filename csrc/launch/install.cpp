@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <map>
+#include <set>
 
 #include "launch/entry.h"
 #include "launch/launch.h"
@@ -83,13 +84,21 @@ op::Kernel delivering(const c10::FunctionSchema& schema, op::Kernel kernel) {
 
 using Declared = std::multimap<std::string_view, const op::Declaration*>;
 
-// Null if PyTorch is to decompose the op.
-op::Kernel kernel_for(const AtenOp& op, const Declared& declared) {
+const op::Declaration* declaration_for(const AtenOp& op, const Declared& declared) {
   const c10::FunctionSchema& schema = op.handle.schema();
   for (auto [each, end] = declared.equal_range(op::base_name(schema)); each != end; ++each) {
     if (!op.handle.hasTag(at::Tag::generated) && op::is_form_of(schema, each->second->op)) {
-      return delivering(schema, each->second->kernel);
+      return each->second;
     }
+  }
+  return nullptr;
+}
+
+// Null if PyTorch is to decompose the op.
+op::Kernel kernel_for(const AtenOp& op, const op::Declaration* own) {
+  const c10::FunctionSchema& schema = op.handle.schema();
+  if (own != nullptr) {
+    return delivering(schema, own->kernel);
   }
   if (!runs_on_cpu(op)) {
     return nullptr;
@@ -103,12 +112,12 @@ op::Kernel kernel_for(const AtenOp& op, const Declared& declared) {
       });
 }
 
-void install_op(const AtenOp& op, const Declared& declared) {
+void install_op(const AtenOp& op, const op::Declaration* own) {
   if (op.record.has(Fact::kWhole) && !op.handle.schema().is_mutable()) {
     register_kernel(op.handle, DispatchKey::AutogradPrivateUse1, make_whole_entry(op.handle));
     register_kernel(op.handle, DispatchKey::PrivateUse1, make_whole_entry(op.handle));
   } else if (!op.handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
-    if (op::Kernel kernel = kernel_for(op, declared)) {
+    if (op::Kernel kernel = kernel_for(op, own)) {
       register_kernel(op.handle, DispatchKey::PrivateUse1,
                       make_entry(op.handle, std::move(kernel)));
     }
@@ -196,12 +205,18 @@ void install() {
   for (const op::Declaration& each : op::declarations()) {
     if (each.typed) {
       register_typed(std::string(each.op), each.key, each.typed());
-    } else {
+    } else if (each.op.find("::") == std::string_view::npos) {
       declared.emplace(each.op.substr(0, each.op.find('.')), &each);
     }
   }
+  std::set<const op::Declaration*> used;
   for (const AtenOp& op : all_aten_ops()) {
-    install_op(op, declared);
+    const op::Declaration* own = declaration_for(op, declared);
+    used.insert(own);
+    install_op(op, own);
+  }
+  for (const auto& [name, each] : declared) {
+    TORCH_CHECK(used.contains(each), "A kernel is declared for the unknown op ", each->op);
   }
   install_fallbacks();
   for (const auto setup : op::Setup::all()) {
