@@ -57,10 +57,9 @@ def imports_of(path):
 
 def test_only_the_pytest_plugin_imports_upward():
     upward = {
-        path.name
+        path.relative_to(ROOT / "npu_sim_tools").parts[0]
         for path in (ROOT / "npu_sim_tools").rglob("*.py")
         for name in imports_of(path)
         if name.partition(".")[0] in ("torch", "torch_npu", "torch_npu_sim")
     }
-    assert len(upward) == 1
-    assert upward.pop().startswith("pytest_")
+    assert upward == {"pytest_plugin"}
