@@ -23,6 +23,11 @@ def parse_chips(values: Iterable[str], setting: str) -> list[Choice]:
     return list({choice.chip.name: choice for choice in choices}.values())
 
 
+def default_chips() -> list[Choice]:
+    named = parse_chips([os.environ.get("NPU_SIM_SOC", "")], "NPU_SIM_SOC")
+    return named or parse_chips(["Ascend950"], "")
+
+
 def _row(chip: _native.Chip) -> tuple[str, ...]:
     family = chip.family
     modes = ["INF_NAN"] * family.has_inf_nan_mode + ["saturation"] * family.has_saturation_mode
@@ -41,10 +46,13 @@ def _row(chip: _native.Chip) -> tuple[str, ...]:
     )
 
 
-def capability_table() -> str:
+def table(rows: list[tuple[str, ...]]) -> str:
     """An aligned Markdown table, which reads well in a terminal too."""
-    rows = [HEADINGS, *map(_row, _native.all_chips())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
+    rows = [rows[0], tuple("-" * width for width in widths), *rows[1:]]
     lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
-    return "\n".join(lines) + f"\n\n{FOOTNOTE}"
+    return "\n".join(lines)
+
+
+def capability_table() -> str:
+    return table([HEADINGS, *map(_row, _native.all_chips())]) + f"\n\n{FOOTNOTE}"

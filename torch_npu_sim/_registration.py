@@ -66,7 +66,10 @@ def register() -> None:
     _check_environment()
     wants_transfer = _wants_transfer()
     from torch_npu_sim import _distributed, _patches
+    from torch_npu_sim.npu.versions import describe_cann_version
 
+    activation.expose_cann(os.environ)
+    vars(torch.version).setdefault("cann", describe_cann_version())
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", _import_device_module())  # type: ignore[no-untyped-call]
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -1,5 +1,6 @@
 """`npu-sim run`, and what a program written for torch_npu finds."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -77,10 +78,14 @@ def test_bad_command_lines(arguments, message):
 def test_nothing_changes_until_asked():
     run_code(
         """
-        import importlib.util, npu_sim_tools.cli, npu_sim_tools.pytest_plugin
+        import importlib.util, os, shutil, npu_sim_tools.cli, npu_sim_tools.pytest_plugin
+        assert not (os.environ["ASCEND_HOME_PATH"] or hasattr(torch.version, "cann"))
+        assert not shutil.which("npu-smi", path=sysconfig.get_path("scripts"))
+        assert os.environ["PATH"] == os.defpath
         assert not hasattr(torch, "npu") and importlib.util.find_spec("torch_npu") is None
         """,
-        prelude="import torch\n",
+        prelude="import sysconfig, torch\n",
+        env={"ASCEND_HOME_PATH": "", "PATH": os.defpath},
     )
 
 

@@ -7,9 +7,11 @@ import torch
 
 from torch_npu_sim import _C
 from torch_npu_sim.npu.devices import current_device, get_soc_version
+from torch_npu_sim.npu.versions import get_cann_version
 
 __all__ = [
     "clear_npu_overflow_flag",
+    "get_cann_version",
     "get_npu_overflow_flag",
     "get_soc_version",
     "is_support_inf_nan",

@@ -4,7 +4,7 @@ import torch
 
 from torch_npu_sim._not_simulated import missing_attribute
 
-from . import contrib, npu  # noqa: F401
+from . import contrib, npu, utils  # noqa: F401
 
 __version__ = torch.__version__.partition("+")[0]
 
