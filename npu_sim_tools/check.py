@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from npu_sim_tools import activation, journal, processes
+from npu_sim_tools import activation, journal, processes, programs
 from npu_sim_tools.chips import Choice
 from npu_sim_tools.report import INCOMPLETE, ChipRun, exit_status, html, terminal
 from npu_sim_tools.shared_input import InheritedInput, input_for
@@ -42,7 +42,7 @@ class _Signals:
 
 
 def _run(
-    command: list[str],
+    program: programs.Program,
     environment: dict[str, str],
     choice: Choice,
     signals: _Signals,
@@ -54,7 +54,9 @@ def _run(
         settings = {"NPU_SIM_SOC": choice.typed, activation.REPORT_DIR_VARIABLE: directory}
         reader = journal.Reader(directory)
         started = last_progress = time.monotonic()
-        process = stdin.start(command, env={**environment, **settings})
+        with programs.starting(program, environment["PATH"]):
+            # It keeps the descriptors that we were given, such as that of a shell's <(...).
+            process = stdin.start(program.command, env={**environment, **settings}, close_fds=False)
         while (status := process.poll()) is None:
             stdin.feed(process, _POLL_SECONDS)
             signals.forward_to(process)
@@ -76,7 +78,7 @@ def _write(file: Path, text: str) -> bool:
 
 
 def check(
-    command: list[str],
+    program: programs.Program,
     environment: dict[str, str],
     chips: list[Choice],
     json_file: Path | None,
@@ -85,15 +87,18 @@ def check(
     signals, stdin = _Signals(), input_for(len(chips))
     runs: list[ChipRun] = []
     for choice in chips:
-        runs.append(_run(command, environment, choice, signals, stdin))
+        runs.append(_run(program, environment, choice, signals, stdin))
         if runs[-1].interrupted:
             break
 
     status = exit_status(runs)
-    program = [part for part in command[1:2] if part != "--"] + command[2:]
-    if html_file and not _write(html_file, html.render(program, runs)):
+    if html_file and not _write(html_file, html.render(program.typed, runs)):
         status = INCOMPLETE
-    data = {"program": program, "exit_status": status, "runs": [run.to_dict() for run in runs]}
+    data = {
+        "program": program.typed,
+        "exit_status": status,
+        "runs": [run.to_dict() for run in runs],
+    }
     if json_file and not _write(json_file, json.dumps(data, indent=2) + "\n"):
         status = INCOMPLETE
     terminal.print_report(runs)

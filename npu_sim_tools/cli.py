@@ -4,11 +4,12 @@ import argparse
 import os
 import signal
 import sys
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from npu_sim_tools import _native, activation, chips
+from npu_sim_tools import _native, activation, chips, programs
 
 
 def _add_program_arguments(parser: argparse.ArgumentParser, soc_help: str) -> None:
@@ -18,7 +19,9 @@ def _add_program_arguments(parser: argparse.ArgumentParser, soc_help: str) -> No
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
     )
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, help="a command or a Python script, and its arguments"
+    )
     parser.set_defaults(parser=parser)
 
 
@@ -29,7 +32,7 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("chips", help="list the chips and what they can do")
 
-    usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
+    usage = "%(prog)s [options] (command | script.py | -m module) [arguments ...]"
     run = commands.add_parser(
         "run", help="run a program written for torch_npu", usage=usage, allow_abbrev=False
     )
@@ -54,15 +57,12 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _command(options: argparse.Namespace) -> list[str]:
-    script = options.script[options.script[:1] == ["--"] :]
+def _program(options: argparse.Namespace, search_path: str) -> programs.Program:
     if options.module:
-        return [sys.executable, "-m", *options.module, *options.script]
-    if not script:
-        raise ValueError("name a script to run, or a module with -m")
-    if not os.path.exists(script[0]):
-        raise ValueError(f"the script {script[0]!r} does not exist")
-    return [sys.executable, "--", *script]
+        return programs.Program(["-m", *options.module, *options.program], (sys.executable,))
+    if words := options.program[options.program[:1] == ["--"] :]:
+        return programs.find(words, search_path)
+    raise ValueError("name a script or a command to run, or a module with -m")
 
 
 def _environment(options: argparse.Namespace) -> dict[str, str]:
@@ -74,16 +74,10 @@ def _environment(options: argparse.Namespace) -> dict[str, str]:
         if value := getattr(options, option).strip():
             validate(os.fsencode(value), f"--{option}")
             environment[variable] = value
+    # So that torchrun is found beside npu-sim, even in an environment that was not activated.
+    activation.append_to_path(environment, sysconfig.get_path("scripts"))
     activation.activate_in(environment)
     return environment
-
-
-def _chosen_chips(options: argparse.Namespace) -> list[chips.Choice]:
-    return (
-        chips.parse_chips(options.soc, "--soc")
-        or chips.parse_chips([os.environ.get("NPU_SIM_SOC", "")], "NPU_SIM_SOC")
-        or chips.parse_chips(["Ascend950"], "")
-    )
 
 
 def _check_writable(files: list[Path]) -> None:
@@ -104,10 +98,12 @@ def _check_writable(files: list[Path]) -> None:
             raise ValueError(reason) from None
 
 
-def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
+def _become(program: programs.Program, environment: dict[str, str]) -> NoReturn:
     """Replacing this process passes on its streams, signals and exit status."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execve(command[0], command, environment)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    with programs.starting(program, environment["PATH"]):
+        os.execvpe(program.command[0], program.command, environment)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -115,19 +111,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "chips":
         print(chips.capability_table())
         return 0
+    parser: argparse.ArgumentParser = options.parser
     try:
-        command, environment = _command(options), _environment(options)
-        chosen = _chosen_chips(options)
+        environment = _environment(options)
+        program = _program(options, environment["PATH"])
+        chosen = chips.parse_chips(options.soc, "--soc") or chips.default_chips()
         if options.command == "run":
             if len(chosen) > 1:
                 raise ValueError("run takes one chip; check takes several")
-            _become(command, {**environment, "NPU_SIM_SOC": chosen[0].typed})
+            _become(program, {**environment, "NPU_SIM_SOC": chosen[0].typed})
         _check_writable([file for file in (options.json, options.html) if file])
-    except ValueError as error:
-        options.parser.error(str(error))
+    except (ValueError, programs.StartError) as error:
+        parser.error(str(error))
 
     from npu_sim_tools.check import check  # `run` need not wait for the report libraries.
     from npu_sim_tools.journal import STOP_AT_REFUSAL_VARIABLE
 
     environment[STOP_AT_REFUSAL_VARIABLE] = "1" * options.stop_at_refusal
-    return check(command, environment, chosen, options.json, options.html)
+    try:
+        return check(program, environment, chosen, options.json, options.html)
+    except programs.StartError as error:
+        parser.error(str(error))
