@@ -12,14 +12,19 @@ file(STRINGS "${TORCH_DIR}/version.py" version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9][^'\"+]*" TORCH_VERSION "${version_line}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${TORCH_DIR}/version.py")
 
+# A wheel holds the headers and libraries. Conda's package links to those of its environment.
+file(REAL_PATH "${TORCH_DIR}/lib/libc10.so" c10_library)
+cmake_path(GET c10_library PARENT_PATH torch_libraries)
+cmake_path(REPLACE_FILENAME torch_libraries include OUTPUT_VARIABLE torch_headers)
+
 add_library(torch::headers INTERFACE IMPORTED)
 target_include_directories(torch::headers INTERFACE
-                           "${TORCH_DIR}/include" "${TORCH_DIR}/include/torch/csrc/api/include")
+                           "${torch_headers}" "${torch_headers}/torch/csrc/api/include")
 target_compile_definitions(torch::headers INTERFACE AT_PER_OPERATOR_HEADERS)
 
 # at::parallel_for is inline, and without OpenMP it runs on one thread. Linking torch's own runtime
 # makes both share one thread pool.
-file(GLOB openmp_runtime "${TORCH_DIR}/lib/libgomp*.so*" "${TORCH_DIR}/../torch.libs/libgomp*.so*")
+file(GLOB openmp_runtime "${torch_libraries}/libgomp*.so.1" "${TORCH_DIR}/../torch.libs/libgomp*.so*")
 if(NOT openmp_runtime)
   set(openmp_runtime -fopenmp)
 endif()

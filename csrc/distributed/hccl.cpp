@@ -60,10 +60,9 @@ std::vector<std::weak_ptr<Queue>>& all_collective_queues() {
   return *queues;
 }
 
-class Hccl final : public c10d::Backend {
+class Hccl final : public compat::BackendOnGloo {
  public:
-  explicit Hccl(c10::intrusive_ptr<Backend> gloo)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {
+  explicit Hccl(c10::intrusive_ptr<Backend> gloo) : BackendOnGloo(std::move(gloo)) {
     const std::scoped_lock lock(runtime::fork_safe_mutex<Hccl>());
     std::erase_if(all_collective_queues(), std::mem_fn(&std::weak_ptr<Queue>::expired));
     all_collective_queues().push_back(queue_);
@@ -71,8 +70,6 @@ class Hccl final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class's signature.
   const std::string getBackendName() const override { return "hccl"; }
-  c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
-  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
   void abort() override { gloo_->abort(); }
   void shutdown() override {
     queue_->drain();
@@ -115,7 +112,7 @@ class Hccl final : public c10d::Backend {
                          Tensors(size_, contiguous(inputs[i])),
                          flat(outputs[i]).tensor_split(size_));
     }
-    return work->submit(*queue_, options.asyncOp);
+    return work->submit(*queue_, compat::is_async(options));
   }
 
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
@@ -168,7 +165,7 @@ class Hccl final : public c10d::Backend {
         work->add_exchange(exchange, Tensors(size_, shares[rank_]), shares);
       }
     }
-    return work->submit(*queue_, options.asyncOp);
+    return work->submit(*queue_, compat::is_async(options));
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -186,7 +183,7 @@ class Hccl final : public c10d::Backend {
                            options),
                   sent, options.rootRank == rank_ ? values : values.new_empty({0}),
                   options.reduceOp);
-    return work->submit(*queue_, options.asyncOp);
+    return work->submit(*queue_, compat::is_async(options));
   }
 
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
@@ -258,7 +255,7 @@ class Hccl final : public c10d::Backend {
                const Tensors& received, const Tensors& results) {
     const auto work = start(type, results);
     work->add_exchange(with_all(std::move(purpose), options), sent, received);
-    return work->submit(*queue_, options.asyncOp);
+    return work->submit(*queue_, compat::is_async(options));
   }
 
   // Sends each rank its share, and reduces those of this rank into `output`.
@@ -285,7 +282,7 @@ class Hccl final : public c10d::Backend {
                     with_all(reduction_name("reduce_scatter", options.reduceOp, own), options),
                     shares[i], flat(outputs[i]), options.reduceOp);
     }
-    return work->submit(*queue_, options.asyncOp);
+    return work->submit(*queue_, compat::is_async(options));
   }
 
   // Only messages of one direction, peer and tag wait for each other.
@@ -307,7 +304,6 @@ class Hccl final : public c10d::Backend {
     return work->submit(*queue, /*async=*/true);
   }
 
-  c10::intrusive_ptr<Backend> gloo_;
   std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
   std::map<std::tuple<OpType, int, int>, std::weak_ptr<Queue>> channels_;
 };

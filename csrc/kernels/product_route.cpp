@@ -1,19 +1,19 @@
 #include "kernels/product_route.h"
 
-#include <ATen/cpu/Utils.h>
+#include <sys/auxv.h>
 
 #include "kernels/dot_products.h"
 
 namespace npu_sim::kernels {
 
 bool host_multiplies(c10::ScalarType dtype) {
-  static const bool multiplies_bf16 = [] {
-    auto capabilities = at::cpu::get_cpu_capabilities();
-    return std::ranges::any_of(std::array{"avx512_bf16", "amx_bf16", "bf16"},
-                               [&](const char* name) {
-                                 return capabilities[name].isBool() && capabilities[name].toBool();
-                               });
-  }();
+#ifdef __x86_64__
+  static const bool multiplies_bf16 = __builtin_cpu_supports("avx512bf16");
+#elif defined(HWCAP2_BF16)
+  static const bool multiplies_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#else
+  constexpr bool multiplies_bf16 = false;
+#endif
   return dtype != at::kHalf && (dtype != at::kBFloat16 || multiplies_bf16);
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "compat/ops.h"
 #include "launch/entry.h"
 #include "launch/launch.h"
 #include "op/registry.h"
@@ -216,7 +217,8 @@ void install() {
     install_op(op, own);
   }
   for (const auto& [name, each] : declared) {
-    TORCH_CHECK(used.contains(each), "A kernel is declared for the unknown op ", each->op);
+    TORCH_CHECK(used.contains(each) || compat::lacks_op(each->op),
+                "A kernel is declared for the unknown op ", each->op);
   }
   install_fallbacks();
   for (const auto setup : op::Setup::all()) {

@@ -66,6 +66,51 @@ void bind_cards(py::module_& module) {
       [](int card) { return runtime::overflow_flag(runtime::checked_card(card)); });
   def(module, "take_overflow_flag",
       [](int card) { return runtime::clear_overflow_flag(runtime::checked_card(card)); });
+}
+
+std::map<std::string, int64_t> memory_stats(int card) {
+  const auto stats = runtime::card_allocator(0)->getDeviceStats(runtime::checked_card(card));
+  std::map<std::string, int64_t> flat{{"max_split_size", stats.max_split_size},
+                                      {"num_alloc_retries", stats.num_alloc_retries},
+                                      {"num_device_alloc", stats.num_device_alloc},
+                                      {"num_device_free", stats.num_device_free},
+                                      {"num_ooms", stats.num_ooms},
+                                      {"num_sync_all_streams", stats.num_sync_all_streams}};
+  const auto add = [&](const std::string& name, const c10::CachingAllocator::Stat& stat) {
+    flat.insert({{name + ".current", stat.current},
+                 {name + ".peak", stat.peak},
+                 {name + ".allocated", stat.allocated},
+                 {name + ".freed", stat.freed}});
+  };
+  for (const auto& [name, pools] : std::map<std::string, c10::CachingAllocator::StatArray>{
+           {"allocation", stats.allocation},
+           {"allocated_bytes", stats.allocated_bytes},
+           {"segment", stats.segment},
+           {"reserved_bytes", stats.reserved_bytes},
+           {"active", stats.active},
+           {"active_bytes", stats.active_bytes},
+           {"inactive_split", stats.inactive_split},
+           {"inactive_split_bytes", stats.inactive_split_bytes},
+           {"requested_bytes", stats.requested_bytes}}) {
+    add(name + ".all", pools[0]);
+    add(name + ".small_pool", pools[1]);
+    add(name + ".large_pool", pools[2]);
+  }
+  add("oversize_allocations", stats.oversize_allocations);
+  add("oversize_segments", stats.oversize_segments);
+  return flat;
+}
+
+// torch.accelerator has all of these only from torch 2.10 on.
+void bind_memory(py::module_& module) {
+  using runtime::checked_card;
+  compat::DeviceAllocator* cards = runtime::card_allocator(0);
+  def(module, "memory_stats", [](int card) { return memory_stats(card); });
+  def(module, "memory_info", [=](int card) { return cards->getMemoryInfo(checked_card(card)); });
+  def(module, "reset_peak_stats", [=](int card) { cards->resetPeakStats(checked_card(card)); });
+  def(module, "reset_total_stats",
+      [=](int card) { cards->resetAccumulatedStats(checked_card(card)); });
+  def(module, "empty_cache", [=] { cards->emptyCache({}); });
   def(module, "set_memory_fraction",
       [](double fraction, int card) { runtime::set_memory_fraction(fraction, card); });
   def(module, "take_high_water_mark", [](int card) { return runtime::take_high_water_mark(card); });
@@ -77,6 +122,7 @@ PYBIND11_MODULE(_C, module) {
   launch::install();
   bind_rules(module);
   bind_cards(module);
+  bind_memory(module);
   bind_trace(module);
   def(module, "host_alias",
       [](const at::Tensor& tensor) { return host::alias(tensor, /*written=*/false); });

@@ -169,7 +169,7 @@ void refuse(const std::string& op, const c10::TensorImpl* tensor, const std::str
   }
   op::Finding finding{.kind = op::Finding::Kind::kRefused, .op = op, .message = reason};
   if (tensor != nullptr && !tensor->has_symbolic_sizes_strides()) {
-    finding.dtype = tensor->dtype().toScalarType();
+    finding.dtype = c10::typeMetaToScalarType(tensor->dtype());
     finding.shape = tensor->sizes().vec();
   }
   TORCH_CHECK(op::report(finding), reason, "\nThe simulated ", runtime::rules().chip.name,

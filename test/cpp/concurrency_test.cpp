@@ -1,13 +1,13 @@
 // The allocator, the flag and the trace path from many threads, for ThreadSanitizer.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <gtest/gtest.h>
 
 #include <thread>
 
 #include "op/listener.h"
 #include "runtime/device.h"
+#include "runtime/memory/allocator.h"
 #include "runtime/memory/pinned_memory.h"
 #include "runtime/overflow_flag.h"
 #include "runtime/rules.h"
@@ -39,12 +39,11 @@ TEST(Concurrency, AccountsAddUp) {
     const c10::DataPtr pinned = runtime::pinned_allocator()->allocate(tensor.nbytes());
     EXPECT_TRUE(runtime::is_pinned(pinned.get()));
     if (round % 50 == 0) {
-      c10::getDeviceAllocator(runtime::kNpu)->emptyCache();
+      runtime::card_allocator(0)->emptyCache({});
     }
   });
   for (c10::DeviceIndex card = 0; card < kCards; ++card) {
-    const auto allocations =
-        c10::getDeviceAllocator(runtime::kNpu)->getDeviceStats(card).allocation[0];
+    const auto allocations = runtime::card_allocator(card)->getDeviceStats(card).allocation[0];
     EXPECT_EQ(allocations.current, 0);
     EXPECT_GE(allocations.freed, kRounds * kThreads / kCards);
   }

@@ -1,4 +1,4 @@
-"""What the bridge to CPU kernels must preserve."""
+"""What running on CPU kernels must preserve."""
 
 import pytest
 import torch

@@ -1,37 +1,49 @@
-"""Memory statistics and limits. The figures come from torch.accelerator."""
+"""Memory statistics and limits."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import torch
+from collections import OrderedDict
 
 from torch_npu_sim import _C
 from torch_npu_sim.npu.devices import Device, card_index
 
-_Result = TypeVar("_Result")
+
+def memory_stats(device: Device = None) -> OrderedDict[str, int]:
+    return OrderedDict(_C.memory_stats(card_index(device)))
 
 
-def _for_any_device_form(function: Callable[[int], _Result]) -> Callable[..., _Result]:
-    def call(device: Device = None) -> _Result:
-        _C.rules()  # Until the device is initialised, torch.accelerator reports nothing.
-        return function(card_index(device))
-
-    call.__name__, call.__doc__ = function.__name__, function.__doc__
-    return call
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.current"]
 
 
-empty_cache = torch.accelerator.empty_cache
-memory_stats: Callable[..., dict[str, Any]] = _for_any_device_form(torch.accelerator.memory_stats)
-memory_allocated = _for_any_device_form(torch.accelerator.memory_allocated)
-memory_reserved = _for_any_device_form(torch.accelerator.memory_reserved)
-max_memory_allocated = _for_any_device_form(torch.accelerator.max_memory_allocated)
-max_memory_reserved = _for_any_device_form(torch.accelerator.max_memory_reserved)
-mem_get_info = _for_any_device_form(torch.accelerator.get_memory_info)
-reset_peak_memory_stats = _for_any_device_form(torch.accelerator.reset_peak_memory_stats)
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device)["reserved_bytes.all.current"]
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device)["reserved_bytes.all.peak"]
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Free and total bytes."""
+    return _C.memory_info(card_index(device))
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    _C.reset_peak_stats(card_index(device))
+
+
 reset_max_memory_allocated = reset_peak_memory_stats
-reset_accumulated_memory_stats = _for_any_device_form(
-    torch.accelerator.reset_accumulated_memory_stats
-)
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    _C.reset_total_stats(card_index(device))
+
+
+def empty_cache() -> None:
+    _C.empty_cache()
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:

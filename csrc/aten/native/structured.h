@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "compat/structured.h"
 #include "op/registry.h"
 
 namespace npu_sim::aten {
@@ -68,16 +69,13 @@ struct Outputs {
 
 // `Meta` is one of at::meta::structured_*. Call meta(...) on this, then compute.
 template <class Meta>
-class Structured final : public Meta {
+class Structured final : public compat::Structured<Meta> {
  public:
   explicit Structured(Outputs& outputs) : outputs_(outputs) {}
 
-  void set_output_raw_strided(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
-                              at::TensorOptions options) override {
+  void prepare_output(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
+                      const at::TensorOptions& options) override {
     outputs_.prepare(index, sizes, strides, options);
-    if constexpr (std::is_base_of_v<at::TensorIteratorBase, Meta>) {
-      Meta::set_output_raw_strided(index, sizes, strides, options);
-    }
   }
 
   const at::Tensor& maybe_get_output(int64_t index) override { return outputs_.tensors[index]; }

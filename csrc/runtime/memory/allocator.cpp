@@ -47,7 +47,7 @@ c10::DataPtr wrap(std::unique_ptr<Block> block, c10::DataPtr host) {
   return {data, block.release(), Block::destroy, device};
 }
 
-class Allocator final : public c10::DeviceAllocator {
+class Allocator final : public compat::DeviceAllocator {
  public:
   c10::DeviceIndex card = -1;
 
@@ -73,7 +73,7 @@ class Allocator final : public c10::DeviceAllocator {
     }
   }
 
-  void emptyCache(c10::MempoolId_t /*pool*/) override {
+  void emptyCache(compat::PoolId /*pool*/) override {
     for (c10::DeviceIndex each = 0; each < chip::kMaxCards; ++each) {
       with_ledger(each, [](Ledger& ledger) { ledger.release_unused_segments(); });
     }
@@ -143,7 +143,7 @@ void Block::report_to_profiler(int64_t sign) const {
   }
 }
 
-c10::Allocator* card_allocator(c10::DeviceIndex card) { return &(*card_allocators)[card]; }
+compat::DeviceAllocator* card_allocator(c10::DeviceIndex card) { return &(*card_allocators)[card]; }
 
 c10::DataPtr move_to_card(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card) {
   if (bytes == 0) {

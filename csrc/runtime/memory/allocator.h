@@ -6,10 +6,12 @@
 
 #include <string>
 
+#include "compat/allocators.h"
+
 namespace npu_sim::runtime {
 
-// Allocates on `card`. PyTorch's own entry point allocates on the current card.
-c10::Allocator* card_allocator(c10::DeviceIndex card);
+// Allocates on `card`, and reports on any. PyTorch's own entry point allocates on the current card.
+compat::DeviceAllocator* card_allocator(c10::DeviceIndex card);
 
 // Charges `host` to the card and takes it over. If the card is full, throws and leaves it alone.
 c10::DataPtr move_to_card(c10::DataPtr& host, size_t bytes, c10::DeviceIndex card);

@@ -7,6 +7,7 @@
 #include <bit>
 #include <utility>
 
+#include "compat/allocators.h"
 #include "runtime/fork_safe_mutex.h"
 #include "runtime/memory/free_list.h"
 #include "runtime/memory/page_pool.h"
@@ -23,7 +24,7 @@ PagePool& pool() {
 
 [[noreturn]] void throw_host_exhausted(size_t bytes) {
   TORCH_CHECK_WITH(OutOfMemoryError, false, "The host ran out of memory. Tried to allocate ",
-                   c10::CachingAllocator::format_size(bytes),
+                   compat::format_size(bytes),
                    " of host memory for the simulated NPU; the card itself is not full.");
 }
 

@@ -5,14 +5,15 @@
 #include <algorithm>
 
 #include "chip/chip.h"
+#include "compat/allocators.h"
 
 namespace npu_sim::runtime {
 namespace {
 
-using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
 using chip::kMiB;
+using compat::format_size;
 
 // Indices into a StatArray.
 constexpr size_t kAll = 0;

@@ -1,9 +1,8 @@
 #include "runtime/memory/pinned_memory.h"
 
-#include <ATen/core/CachingHostAllocator.h>
-
 #include <map>
 
+#include "compat/allocators.h"
 #include "runtime/device.h"
 #include "runtime/fork_safe_mutex.h"
 #include "runtime/memory/host_memory.h"
@@ -11,7 +10,7 @@
 namespace npu_sim::runtime {
 namespace {
 
-class PinnedAllocator final : public at::HostAllocator {
+class PinnedAllocator final : public compat::HostAllocator {
  public:
   static PinnedAllocator& instance() {
     static auto* const allocator = new PinnedAllocator;
@@ -24,8 +23,8 @@ class PinnedAllocator final : public at::HostAllocator {
     auto* data = static_cast<char*>(memory.get());
     const std::scoped_lock lock(mutex());
     blocks_.emplace(data, Block{std::move(memory), bytes});
-    stats_.allocations.increase(1);
-    stats_.allocated_bytes.increase(bytes);
+    count_.increase(1);
+    bytes_.increase(bytes);
     return {data, data, release, c10::Device(c10::kCPU)};
   }
 
@@ -45,9 +44,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
   at::HostStats get_stats() override {
     const std::scoped_lock lock(mutex());
-    stats_.active_requests = stats_.allocations;
-    stats_.active_bytes = stats_.allocated_bytes;
-    return stats_;
+    return compat::host_stats(count_, bytes_);
   }
   void reset_accumulated_stats() override {
     reset(&c10::CachingAllocator::Stat::reset_accumulated);
@@ -66,22 +63,23 @@ class PinnedAllocator final : public at::HostAllocator {
     PinnedAllocator& self = instance();
     std::unique_lock lock(mutex());
     const auto block = self.blocks_.extract(static_cast<char*>(data));
-    self.stats_.allocations.decrease(1);
-    self.stats_.allocated_bytes.decrease(block.mapped().bytes);
+    self.count_.decrease(1);
+    self.bytes_.decrease(block.mapped().bytes);
     lock.unlock();  // Freeing the block takes the pool's lock.
   }
 
   void reset(void (c10::CachingAllocator::Stat::*clear)()) {
     const std::scoped_lock lock(mutex());
-    (stats_.allocations.*clear)();
-    (stats_.allocated_bytes.*clear)();
+    (count_.*clear)();
+    (bytes_.*clear)();
   }
 
   std::map<const char*, Block, std::greater<>> blocks_;
-  at::HostStats stats_;
+  c10::CachingAllocator::Stat count_;
+  c10::CachingAllocator::Stat bytes_;
 };
 
-REGISTER_HOST_ALLOCATOR(kNpu, &PinnedAllocator::instance())
+const bool kRegistered = (compat::set_host_allocator(kNpu, &PinnedAllocator::instance()), true);
 
 }  // namespace
 

@@ -1,5 +1,5 @@
 // Shows cards, streams and events to c10.
-#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include "compat/guard.h"
 
 #include "runtime/device.h"
 #include "runtime/dtype_support.h"
@@ -12,7 +12,7 @@ namespace {
 
 Event& event_at(void* handle) { return *static_cast<Event*>(handle); }
 
-struct Guard final : c10::impl::DeviceGuardImplInterface {
+struct Guard final : compat::Guard {
   [[nodiscard]] c10::DeviceType type() const override { return kNpu; }
   [[nodiscard]] c10::Device getDevice() const override { return {kNpu, current_card()}; }
   [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
@@ -31,11 +31,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
 
-  [[nodiscard]] c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
-    c10::DeviceCapability capability;
-    capability.capability_data.capability_bits &=
-        ~lacked_dtypes(*rules().chip.family) & ~kQuantized;
-    return capability;
+  [[nodiscard]] DtypeSet unsupported_dtypes() const override {
+    return lacked_dtypes(*rules().chip.family) | kQuantized;
   }
 
   [[nodiscard]] c10::Stream getStream(c10::Device device) const override {
