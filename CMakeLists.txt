@@ -24,7 +24,7 @@ add_compile_definitions(NDEBUG)
 include_directories(csrc)
 set(simd_optimisation -O3)
 if(NPU_SIM_SANITIZE)
-  set(simd_optimisation -O1)
+  set(simd_optimisation -O1 -DNPU_SIM_SANITIZED)
   add_compile_options(-fsanitize=${NPU_SIM_SANITIZE} -fno-sanitize-recover=all -O1 -g1
                       -Wno-maybe-uninitialized)
   add_link_options(-fsanitize=${NPU_SIM_SANITIZE})

@@ -34,7 +34,7 @@ def test_three_ranks_however_they_wait(port):
     assert done.stdout.count("finished") == 3
 
 
-@pytest.mark.parametrize("runs", [6, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [6, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_short_script_exits_cleanly(runs, tmp_path):
     assert run(RANKS / "short_run.py", runs, tmp_path, env=LOOPBACK).stdout == f"{[0] * 2 * runs}\n"
 

@@ -48,6 +48,7 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
     assert "65504" in call(python, ROOT / "examples/three_chips.py")
     example = ROOT / "examples/silent_overflow.py"
     assert "True" in call(python.with_name("npu-sim"), "run", "--soc", "910A", example)
+    assert "910B3" in call(python.with_name("npu-sim"), "run", "--soc", "A2", "npu-smi", "info")
 
 
 def test_example_script_on_a_fresh_clone(tmp_path):

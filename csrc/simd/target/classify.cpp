@@ -26,7 +26,7 @@ void test_range(const Block& block, Bits mask, Bits first, Bits last) {
       std::memset(out, test(in[0]), block.columns);
       continue;
     }
-    const auto answers = [&](int64_t at) __attribute__((always_inline)) {
+    const auto answers = [&](int64_t at) NPU_SIM_INLINED {
       if constexpr (kChunk > 1 && kChunk * sizeof(Bits) <= kVectorBytes) {
         return __builtin_convertvector(test(load<Vector<Bits, kChunk>>(in + at)), Answers) & 1;
       } else {

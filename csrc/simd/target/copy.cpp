@@ -15,13 +15,13 @@ template <class Lane>
 NPU_SIM_INLINE bool pack_by_shuffling(Lane* out, const Lane* in, int64_t stride, int64_t count) {
   const int64_t vectors = (stride + 1) / 2 * 2;
   const int64_t readable = (count - 1) * stride + 1;
-  const auto pack = [&]<int kLanes>() __attribute__((always_inline)) {
+  const auto pack = [&]<int kLanes>() NPU_SIM_INLINED {
     using V = Vector<Lane, kLanes>;
     const int64_t span = vectors * kLanes;
     if (span > readable) {
       return false;
     }
-    const auto gather = [&](const Lane* from, V picks) __attribute__((always_inline)) {
+    const auto gather = [&](const Lane* from, V picks) NPU_SIM_INLINED {
       V packed = pick_lanes(load<V>(from), load<V>(from + kLanes), picks);
       for (int64_t at = 2 * kLanes; at < span; at += 2 * kLanes) {
         const V more = pick_lanes(load<V>(from + at), load<V>(from + at + kLanes), picks);

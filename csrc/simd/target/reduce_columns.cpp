@@ -54,7 +54,7 @@ class Strip {
  private:
   NPU_SIM_INLINE void fold(O order, const Reduction& job, const Lane* columns, int64_t width,
                            Targets targets) {
-    const auto write = [&](int64_t slot, const F& fold) __attribute__((always_inline)) {
+    const auto write = [&](int64_t slot, const F& fold) NPU_SIM_INLINED {
       const int64_t column = smaller(slot * kLanes, width - kLanes);
       store(targets.first + column, as_output(order, job, fold.extreme(order, first_extreme(job))));
       if constexpr (kIndexed) {
@@ -104,7 +104,7 @@ class Strip {
             : larger<int64_t>(kRowsPerPass * row_stride, kPrefetchBytes / sizeof(Lane));
     for (int64_t slot = 0; slot * kLanes < width; ++slot) {
       const Lane* column = rows + smaller(slot * kLanes, width - kLanes);
-      const auto fold_of = [&](int64_t row) __attribute__((always_inline)) {
+      const auto fold_of = [&](int64_t row) NPU_SIM_INLINED {
         __builtin_prefetch(column + row * row_stride + ahead);
         return F::start(order, load_once<V>(column + row * row_stride),
                         splat<V>(static_cast<Lane>(first_row + row)));
@@ -141,7 +141,7 @@ template <bool kIndexed, class V, class O>
 [[gnu::noinline]] void reduce_each_strip(O order, const Reduction job) {
   Strip<kIndexed, V, O> strip;
   const int64_t widest = strip.widest(job);
-  for_each_piece(job, widest, [&](int64_t outer, int64_t next) __attribute__((always_inline)) {
+  for_each_piece(job, widest, [&](int64_t outer, int64_t next) NPU_SIM_INLINED {
     const int64_t start = smaller(next, job.inner.size - kLanesOf<V>);
     const auto* columns = static_cast<const typename O::Lane*>(job.input) +
                           outer * job.outer.in_stride + start * job.inner.in_stride;

@@ -51,7 +51,7 @@ NPU_SIM_INLINE F across_lanes(F* folds, int64_t count) {
 template <class V, class O, class Row>
 NPU_SIM_INLINE auto fold_stretch(O order, Row data, int64_t length) {
   constexpr int64_t kLanes = kLanesOf<V>;
-  const auto pair = [&](int64_t first, int64_t second) __attribute__((always_inline)) {
+  const auto pair = [&](int64_t first, int64_t second) NPU_SIM_INLINED {
     auto both = RangeFold<O, V>::start(order, load_once<V>(data + first));
     both.merge(RangeFold<O, V>::start(order, load_once<V>(data + second)));
     return both;
@@ -106,7 +106,7 @@ template <class V, class O, class Row>
 NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>, Row> batch) {
   const int64_t length = job.reduced.size;
   RangeFold<O, V> folds[kLanesOf<V>];
-  const auto fold_each = [&](auto fold_row) __attribute__((always_inline)) {
+  const auto fold_each = [&](auto fold_row) NPU_SIM_INLINED {
 #pragma GCC unroll 1
     for (int64_t i = 0; i < batch.count; ++i) {
       folds[i] = fold_row(order, batch.row(i), length);
@@ -118,7 +118,7 @@ NPU_SIM_INLINE void find_values(O order, const Reduction& job, Batch<LaneOf<V>, 
     fold_each(fold_stretch<V, O, Row>);
   }
   const auto fold = across_lanes<V>(folds, batch.count);
-  const auto write = [&](void* output, Extreme which) __attribute__((always_inline)) {
+  const auto write = [&](void* output, Extreme which) NPU_SIM_INLINED {
     auto* out = static_cast<LaneOf<V>*>(output) + batch.out;
     const V results = as_output(order, job, fold.extreme(order, which));
     if (batch.count == kLanesOf<V> && job.inner.out_stride == 1) {
@@ -249,7 +249,7 @@ template <bool kIndexed, class V, class Row, class O>
   while ((packs || kIndexed) && size > 1 && size * length > room) {
     size /= 2;
   }
-  for_each_piece(job, size, [&](int64_t outer, int64_t inner) __attribute__((always_inline)) {
+  for_each_piece(job, size, [&](int64_t outer, int64_t inner) NPU_SIM_INLINED {
     Batch<Lane, Row> batch{.rows = static_cast<const Lane*>(job.input) +
                                    outer * job.outer.in_stride + inner * job.inner.in_stride,
                            .stride = job.inner.in_stride,

@@ -110,7 +110,7 @@ NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool skips_
   constexpr int64_t kLanes = kLanesOf<V>;
   V pending = row.result(0);
   int64_t pending_at = 0;
-  const auto advance = [&](int64_t at, bool skipped_cache) __attribute__((always_inline)) {
+  const auto advance = [&](int64_t at, bool skipped_cache) NPU_SIM_INLINED {
     const V next = row.result(at);
     store(row.out() + pending_at, pending, skipped_cache);
     pending = next;
@@ -136,7 +136,7 @@ NPU_SIM_INLINE void select_long_row(const Cursor& row, int64_t last, bool skips_
 template <class V, Steps kSteps, class O, class Choose>
 [[gnu::noinline]] void select_rows(O order, const Block& block, bool saturate, Choose choose) {
   RowCursor<V, kSteps, O, Choose> row(order, block, saturate, choose);
-  const auto for_each_row = [&](auto body) __attribute__((always_inline)) {
+  const auto for_each_row = [&](auto body) NPU_SIM_INLINED {
     for (int64_t left = block.rows; left > 0; --left, row.end_row()) {
       row.start_row();
       body();
@@ -144,9 +144,9 @@ template <class V, Steps kSteps, class O, class Choose>
   };
   const int64_t last = block.columns - kLanesOf<V>;
   if (last == 0) {
-    for_each_row([&]() __attribute__((always_inline)) { store(row.out(), row.result(0)); });
+    for_each_row([&]() NPU_SIM_INLINED { store(row.out(), row.result(0)); });
   } else if (last <= kLanesOf<V>) {
-    for_each_row([&]() __attribute__((always_inline)) {
+    for_each_row([&]() NPU_SIM_INLINED {
       const V tail = row.result(last);
       store(row.out(), row.result(0));
       store(row.out() + last, tail);
@@ -155,8 +155,7 @@ template <class V, Steps kSteps, class O, class Choose>
     // A slice of a storage can put elements at any address, and non-temporal stores need alignment.
     const bool skips_cache = kLanesOf<V> > 1 && block.skips_cache &&
                              reinterpret_cast<uintptr_t>(block.out) % sizeof(LaneOf<V>) == 0;
-    for_each_row(
-        [&]() __attribute__((always_inline)) { select_long_row<V>(row, last, skips_cache); });
+    for_each_row([&]() NPU_SIM_INLINED { select_long_row<V>(row, last, skips_cache); });
   }
 }
 

@@ -16,7 +16,13 @@
 
 #include "simd/simd.h"
 
-#define NPU_SIM_INLINE [[gnu::always_inline]] inline
+// With a sanitizer's checks in each copy, so much inlining takes minutes to compile.
+#ifdef NPU_SIM_SANITIZED
+#define NPU_SIM_INLINED
+#else
+#define NPU_SIM_INLINED __attribute__((always_inline))
+#endif
+#define NPU_SIM_INLINE NPU_SIM_INLINED inline
 
 namespace npu_sim::simd::NPU_SIM_TARGET {
 
