@@ -43,6 +43,7 @@ def test_what_the_chip_runs_and_the_cpu_does_not(chip):
     with use_chip(chip):
         assert_same(torch.histc(npu([0, 1, 1], torch.int64), 2, 0, 1), torch.tensor([1, 2]))
         assert_same(npu([True, False], torch.bool).abs(), torch.tensor([True, False]))
+        assert (npu([1, 0], torch.bool) // npu([1, 1], torch.bool)).tolist() == [True, False]
         assert_same(npu([3, -4], torch.int32).frac(), torch.tensor([0, 0]).int())
         assert_same(F.hardsigmoid(npu([-5, 5], torch.int32)), torch.tensor([0, 1]).int())
         for product, expected in (
