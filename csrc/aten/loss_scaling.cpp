@@ -63,6 +63,7 @@ void check_and_unscale(at::TensorList grads, Tensor& found_inf, const Tensor& in
 }
 
 op::Results update_scale(const op::Args& args) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): run_on_cpu uses up the arguments.
   const Tensor found_inf = args.tensor("found_inf");
   op::Results results = args.run_on_cpu();
   op::report({.kind = op::Finding::Kind::kScaleUpdated,
