@@ -11,21 +11,28 @@ from support.models import MaskedTransformer, train_masked_transformer
 from torch_npu_sim import _C
 
 
+def runs_out_of_memory(allocations_granted, function, *arguments):
+    _C.fail_allocation_after(allocations_granted)
+    try:
+        function(*arguments)
+    except torch.OutOfMemoryError:
+        return True
+    finally:
+        _C.fail_allocation_after(-1)
+    return False
+
+
 @pytest.mark.usefixtures("either_mode")
 def test_failure_at_each_allocation_of_a_training_step():
+    def step():
+        train_masked_transformer(model, torch.npu.amp.GradScaler(1.0), steps=1)
+
     model = MaskedTransformer().npu()
     gc.collect()
     baseline = torch.npu.memory_allocated()
     for position in itertools.count():
-        _C.fail_allocation_after(position)
-        try:
-            train_masked_transformer(model, torch.npu.amp.GradScaler(1.0), steps=1)
-        except torch.OutOfMemoryError:
-            pass
-        else:
+        if not runs_out_of_memory(position, step):
             break
-        finally:
-            _C.fail_allocation_after(-1)
         model.zero_grad()
         if torch.npu.memory_allocated() != baseline:
             gc.collect()
@@ -53,15 +60,8 @@ def test_running_out_of_memory_changes_no_argument(call):
     host = [torch.randn(300, 200), torch.zeros(200), torch.ones(200), torch.zeros(1).long()]
     for position in itertools.count():
         arguments = [tensor.npu() for tensor in host]
-        _C.fail_allocation_after(position)
-        try:
-            call(*arguments)
-        except torch.OutOfMemoryError:
-            pass
-        else:
+        if not runs_out_of_memory(position, call, *arguments):
             break
-        finally:
-            _C.fail_allocation_after(-1)
         assert_same(arguments, host)
     assert position > 0
 

@@ -1,4 +1,4 @@
-"""Streams and events. Every op finishes before it returns, so there is nothing to wait for."""
+"""Streams and events. Work on a stream finishes before it returns, so nothing waits for it."""
 
 import contextlib
 from collections.abc import Iterator

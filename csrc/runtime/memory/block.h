@@ -31,7 +31,6 @@ class Block final : public Recycled<Block, 256> {
 
   // For Tensor.record_stream.
   void record_use(const Stream& user);
-  [[nodiscard]] const std::vector<const Stream*>& other_users() const { return other_users_; }
 
   const c10::DeviceIndex card;
   const Stream& stream;  // The one that was current when it was allocated.
