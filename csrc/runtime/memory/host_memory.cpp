@@ -28,10 +28,15 @@ PagePool& pool() {
                    " of host memory for the simulated NPU; the card itself is not full.");
 }
 
+// Small blocks can fill the heap to its last byte, and raising the error takes memory too.
+constexpr size_t kReserveBytes = size_t{1} << 20;
+std::atomic<void*> reserve_for_error = c10::alloc_cpu(kReserveBytes);
+
 void* allocate_unpooled(size_t bytes) {
   try {
     return c10::alloc_cpu(bytes);
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {
+    c10::free_cpu(reserve_for_error.exchange(nullptr));
     throw_host_exhausted(bytes);
   }
 }
