@@ -39,7 +39,7 @@ endfunction()
 
 sources_in(chip_sources chip)
 add_library(chip OBJECT ${chip_sources})
-foreach(table op_records.txt npu_schemas.txt)
+foreach(table op_records.txt npu_records.txt npu_schemas.txt)
   file(READ csrc/chip/${table} text)
   file(CONFIGURE OUTPUT generated/${table}.inc CONTENT "R\"table(@text@)table\"" @ONLY)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/chip/${table})

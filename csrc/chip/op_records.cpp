@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::string_view kRecords =
 #include "op_records.txt.inc"
+#include "npu_records.txt.inc"
     ;
 constexpr std::string_view kSchemas =
 #include "npu_schemas.txt.inc"

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from support.records import DTYPES, RECORDS, lines_of
+from support.records import DTYPES, RECORD_LINES, RECORDS, lines_of
 
 FAMILIES = {"all", "910", "310P", "310B", "A2", "A3", "A5"}
 ALL_OPS = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()]
@@ -28,7 +28,7 @@ def schemas_of(key):
 
 
 def test_no_op_has_two_records():
-    assert len(RECORDS) == len(lines_of("op_records.txt"))
+    assert len(RECORDS) == len(RECORD_LINES)
 
 
 def test_every_op_and_argument_exists():

@@ -16,9 +16,10 @@ def lines_of(table):
     return [line for line in lines if line and not line.startswith("#")]
 
 
+RECORD_LINES = lines_of("op_records.txt") + lines_of("npu_records.txt")
 RECORDS = {
     op: [fact.split() for fact in facts.split(";")]
-    for op, facts in (line.split(": ", 1) for line in lines_of("op_records.txt"))
+    for op, facts in (line.split(": ", 1) for line in RECORD_LINES)
 }
 
 
