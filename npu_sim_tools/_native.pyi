@@ -8,6 +8,7 @@ class Family:
     saturates_fp32: bool
     bf16: bool
     fp8: bool
+    foreach_default: bool
     jit_compile_default: bool
 
 class Chip:

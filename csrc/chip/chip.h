@@ -15,6 +15,9 @@ inline constexpr uint64_t kGiB = uint64_t{1} << 30;
 
 enum class Modes : uint8_t { kSaturationOnly, kEither, kInfNanOnly };
 
+// Whether internal formats are on or off until a program says, or are only for a matmul's weights.
+enum class Formats : uint8_t { kOn, kOff, kWeightsOnly };
+
 struct Family {
   std::string_view name;
   Modes modes;
@@ -24,17 +27,19 @@ struct Family {
   uint32_t allocation_padding;  // Bytes that torch_npu adds to a request before rounding it.
   bool float_status_in_place;   // npu_get_float_status fills its argument.
   bool jit_compile_default;
+  Formats formats;
+  bool foreach_default;  // Optimizers use the foreach ops unless told otherwise.
 };
 
 // clang-format off
 inline constexpr std::array kFamilies{
-    //     name    modes                   fp32   bf16   fp8    pad status jit
-    Family{"910",  Modes::kSaturationOnly, true,  false, false, 32, true,  true},
-    Family{"310P", Modes::kSaturationOnly, true,  false, false, 32, true,  true},
-    Family{"310B", Modes::kSaturationOnly, true,  true,  false, 32, false, false},
-    Family{"A2",   Modes::kEither,         false, true,  false, 32, false, false},
-    Family{"A3",   Modes::kEither,         false, true,  false, 32, false, false},
-    Family{"A5",   Modes::kInfNanOnly,     false, true,  true,  0,  false, false},
+    //     name    modes                   fp32   bf16   fp8    pad status jit    formats                foreach
+    Family{"910",  Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false},
+    Family{"310P", Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false},
+    Family{"310B", Modes::kSaturationOnly, true,  true,  false, 32, false, false, Formats::kOn,          false},
+    Family{"A2",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true},
+    Family{"A3",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true},
+    Family{"A5",   Modes::kInfNanOnly,     false, true,  true,  0,  false, false, Formats::kWeightsOnly, true},
 };
 // clang-format on
 
@@ -52,8 +57,12 @@ struct Chip {
   std::optional<int> vector_cores;
   std::optional<uint64_t> memory;
   std::optional<int> l2_mib;
+  std::optional<uint64_t> usable_mib;  // What the driver leaves of `memory`.
 
   [[nodiscard]] uint64_t memory_or_assumed() const { return memory.value_or(32 * kGiB); }
+  [[nodiscard]] uint64_t capacity() const {
+    return usable_mib ? *usable_mib * kMiB : memory_or_assumed();
+  }
 };
 
 std::span<const Chip> all_chips();

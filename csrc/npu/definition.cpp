@@ -10,10 +10,13 @@ namespace {
 using c10::DispatchKey;
 using launch::register_kernel;
 
-op::Kernel completed(op::Declaration::Function kernel) {
-  return [kernel](const op::Args& args) {
+op::Kernel completed(op::Declaration::Function kernel, bool has_steps) {
+  return [=](const op::Args& args) {
     op::Results results = kernel(args);
     args.require_unseen_unset();
+    if (has_steps) {
+      return results;
+    }
     for (c10::IValue& result : results) {
       result =
           op::map_tensors(result, [](const at::Tensor& tensor) { return tensor.contiguous(); });
@@ -24,8 +27,9 @@ op::Kernel completed(op::Declaration::Function kernel) {
 
 void define(std::string_view schema, const op::Declaration& declaration) {
   const c10::OperatorHandle op = launch::define_op(schema);
-  const op::Kernel kernel = completed(declaration.kernel);
-  if (op::record_of(op.schema()).has(op::Fact::kSteps)) {
+  const bool has_steps = op::record_of(op.schema()).has(op::Fact::kSteps);
+  const op::Kernel kernel = completed(declaration.kernel, has_steps);
+  if (has_steps) {
     return register_kernel(op, DispatchKey::CompositeImplicitAutograd,
                            launch::make_plain_entry(op, kernel));
   }

@@ -11,6 +11,7 @@
 #include "runtime/device.h"
 #include "runtime/generator.h"
 #include "runtime/memory/allocator.h"
+#include "runtime/memory/storage_format.h"
 #include "runtime/overflow_flag.h"
 #include "runtime/rules.h"
 
@@ -113,6 +114,7 @@ void bind_memory(py::module_& module) {
   def(module, "empty_cache", [=] { cards->emptyCache({}); });
   def(module, "set_memory_fraction",
       [](double fraction, int card) { runtime::set_memory_fraction(fraction, card); });
+  def(module, "allow_internal_formats", [](bool on) { runtime::allow_internal_formats(on); });
   def(module, "take_high_water_mark", [](int card) { return runtime::take_high_water_mark(card); });
 }
 

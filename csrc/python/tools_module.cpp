@@ -22,6 +22,7 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("saturates_fp32", &chip::Family::saturates_fp32)
       .def_readonly("bf16", &chip::Family::bf16)
       .def_readonly("fp8", &chip::Family::fp8)
+      .def_readonly("foreach_default", &chip::Family::foreach_default)
       .def_readonly("jit_compile_default", &chip::Family::jit_compile_default);
 
   py::class_<chip::Chip>(module, "Chip")

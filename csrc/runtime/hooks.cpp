@@ -7,6 +7,7 @@
 #include "runtime/generator.h"
 #include "runtime/memory/allocator.h"
 #include "runtime/memory/pinned_memory.h"
+#include "runtime/memory/storage_format.h"
 #include "runtime/rules.h"
 
 namespace npu_sim::runtime {
@@ -48,6 +49,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    TORCH_CHECK(!rules().strict || !has_internal_format(*storage.unsafeGetStorageImpl()),
+                "Try to resize a storage without base format");
     resize_storage(*storage.unsafeGetStorageImpl(), bytes);
   }
 };

@@ -34,8 +34,8 @@ struct State {
     });
     return found != known.end()
                ? &*found
-               : &known.emplace_back(Rules{chip, saturate, strict,
-                                           settings.memory.value_or(chip.memory_or_assumed())});
+               : &known.emplace_back(
+                     Rules{chip, saturate, strict, settings.memory.value_or(chip.capacity())});
   }
 
   void publish() const {

@@ -103,7 +103,7 @@ def test_memory_against_capacity():
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**40, device="npu")
     assert 2**30 <= t.peak_memory < 2**30 + 2**20
-    assert (t.capacity, t.findings[0].kind) == (128 * 2**30, Kind.OUT_OF_MEMORY)
+    assert (t.capacity, t.findings[0].kind) == (torch.npu.mem_get_info()[1], Kind.OUT_OF_MEMORY)
 
 
 @pytest.mark.parametrize(

@@ -104,11 +104,7 @@ def test_settings_without_effect_are_stored():
     torch.npu.set_compile_mode(jit_compile=True)
     assert not torch.npu.is_jit_compile_false()
     torch.npu.set_compile_mode(jit_compile=False)
-    torch.npu.config.allow_internal_format = False
-    assert (torch.npu.is_jit_compile_false(), torch.npu.config.allow_internal_format) == (
-        True,
-        False,
-    )
+    assert torch.npu.is_jit_compile_false()
 
 
 def test_transfer_to_npu():

@@ -149,17 +149,9 @@ def test_grouped_matmul(dtype):
     )
 
 
-def test_casts():
+def test_dtype_cast():
     x = torch.randn(4, 16).npu().requires_grad_()
     assert_same(torch_npu.npu_dtype_cast(x, torch.float16), x.half())
-    blocked = torch_npu.npu_format_cast(x, 29)
-    assert_same(blocked, x)
-    formats = [
-        torch_npu.get_npu_format(t) for t in (x, blocked, torch.nn.Parameter(blocked.detach()))
-    ]
-    assert formats == [2, 29, 29]
-    blocked.sum().backward()
-    assert x.grad.sum().item() == 64
 
 
 @pytest.mark.usefixtures("on_910a")
@@ -247,7 +239,6 @@ def test_rms_norm_backward_takes_rstd():
             lambda: torch_npu.npu_grouped_matmul([ones(2, 2)], [ones(1, 2, 2)], group_list=[3]),
             "more than 2",
         ),
-        (lambda: torch_npu.npu_format_cast(ones(2), 7), "not simulated"),
         (lambda: torch_npu.npu_dtype_cast(torch.ones(2), torch.half), "NPU tensor"),
         (
             lambda: (

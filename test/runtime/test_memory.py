@@ -55,10 +55,10 @@ def test_results_count_and_scratch_does_not():
 
 
 def test_memory_fraction():
-    torch.npu.set_per_process_memory_fraction(2**-17, 1)
+    torch.npu.set_per_process_memory_fraction(1.5 * MIB / torch.npu.mem_get_info()[1], 1)
     try:
-        with pytest.raises(torch.OutOfMemoryError, match=r"1024\.00 KiB allowed"):
-            allocate(MIB + 1)
+        with pytest.raises(torch.OutOfMemoryError, match=r"1\.50 MiB allowed"):
+            allocate(2 * MIB)
     finally:
         torch.npu.set_per_process_memory_fraction(1.0, 1)
 
@@ -102,7 +102,7 @@ def test_host_pays_only_for_touched_memory():
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * 4096
         before = resident()
-        tensors = [torch.empty(2**24, dtype=torch.uint8, device="npu") for _ in range(4000)]
+        tensors = [torch.empty(2**24, dtype=torch.uint8, device="npu") for _ in range(3800)]
         assert resident() - before < 2**26
         for tensor in tensors[:100]:
             tensor.zero_()
@@ -113,3 +113,11 @@ def test_host_pays_only_for_touched_memory():
         """,
         env={"NPU_SIM_SOC": "A2"},
     )
+
+
+@pytest.mark.parametrize(("chip", "gib"), [("910B3", 60.97), ("910B4", 29.50), ("A3", 61.27)])
+def test_the_driver_keeps_part_of_a_card(chip, gib):
+    """The capacities are those in zai-org/CogVideo#63, sgl-project/sglang#29838 and other logs."""
+    refusal = pytest.raises(torch.OutOfMemoryError, match=f"{gib:.2f} GiB total")
+    with torch_npu_sim.use_chip(chip), refusal:
+        torch.empty(int(gib + 1) * 2**30, dtype=torch.uint8, device="npu")

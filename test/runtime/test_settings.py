@@ -163,7 +163,7 @@ def test_device_properties():
         properties = torch.npu.get_device_properties("npu:1")
         assert properties.uuid != torch.npu.get_device_properties(0).uuid
     assert repr(properties).startswith(
-        "_NPUDeviceProperties(name='Ascend910_9382', total_memory=65536MB, cube_core_num=24, "
+        "_NPUDeviceProperties(name='Ascend910_9382', total_memory=62740MB, cube_core_num=24, "
         "vector_core_num=48, uuid="
     )
     assert (properties.multi_processor_count, properties.major) == (48, None)

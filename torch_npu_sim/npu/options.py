@@ -2,15 +2,6 @@
 
 from torch_npu_sim import _C
 
-
-class _Config:
-    __slots__ = ("allow_internal_format",)
-
-    def __init__(self) -> None:
-        self.allow_internal_format = True
-
-
-config = _Config()
 _jit_compile: bool | None = None
 
 

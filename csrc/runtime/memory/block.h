@@ -2,13 +2,20 @@
 
 #include <c10/core/Allocator.h>
 
+#include <memory>
 #include <vector>
 
+#include "chip/formats.h"
 #include "runtime/memory/free_list.h"
 #include "runtime/memory/ledger.h"
 #include "runtime/streams/stream.h"
 
 namespace npu_sim::runtime {
+
+struct StorageFormat {
+  chip::Format format;
+  std::vector<int64_t> sizes;  // Of the tensor that fills the storage.
+};
 
 // One allocation on a card, and the context of its DataPtr. It holds a charge while it lives.
 class Block final : public Recycled<Block, 256> {
@@ -33,7 +40,8 @@ class Block final : public Recycled<Block, 256> {
   void record_use(const Stream& user);
 
   const c10::DeviceIndex card;
-  const Stream& stream;  // The one that was current when it was allocated.
+  const Stream& stream;                         // The one that was current when it was allocated.
+  std::unique_ptr<const StorageFormat> format;  // Null unless a program has chosen one.
 
  private:
   void report_to_profiler(int64_t sign) const;

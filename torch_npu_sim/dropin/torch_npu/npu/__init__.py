@@ -26,6 +26,7 @@ from torch_npu_sim.npu.devices import (
     set_device,
     synchronize,
 )
+from torch_npu_sim.npu.formats import config
 from torch_npu_sim.npu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -39,7 +40,7 @@ from torch_npu_sim.npu.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from torch_npu_sim.npu.options import config, is_jit_compile_false, set_compile_mode
+from torch_npu_sim.npu.options import is_jit_compile_false, set_compile_mode
 from torch_npu_sim.npu.random import (
     _generator,
     _is_in_bad_fork,
