@@ -79,16 +79,22 @@ def test_our_own_fp32_copy_is_not_charged():
 def test_host_exhaustion_is_not_blamed_on_the_card():
     run_code(
         """
-        import pytest, resource
+        import functools, pytest, resource
         x = torch.ones(2**15, device="npu")
         (x[:, None] * x[:64]).max()
         mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**28, -1))
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**26, -1))
         before, hoard = torch.npu.memory_allocated(), []
+
+        def fill_with(size):
+            for _ in range(2**20):
+                hoard.append(torch.empty(size, device="npu"))
+
         for exhaust in (
             lambda: torch.empty(2**30, device="npu"),
             lambda: x[:, None] * x,
-            lambda: [hoard.append(torch.empty(2**14, device="npu")) for _ in range(2**14)],
+            # Whichever size fills the host, the limit must not fall on a tensor's bookkeeping.
+            *(functools.partial(fill_with, size) for size in (2**16, 2**14, 2**10, 1)),
         ):
             with pytest.raises(torch.OutOfMemoryError, match="The host ran out of memory"):
                 try:

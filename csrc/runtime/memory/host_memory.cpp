@@ -28,15 +28,24 @@ PagePool& pool() {
                    " of host memory for the simulated NPU; the card itself is not full.");
 }
 
-// Small blocks can fill the heap to its last byte, and raising the error takes memory too.
-constexpr size_t kReserveBytes = size_t{1} << 20;
-std::atomic<void*> reserve_for_error = c10::alloc_cpu(kReserveBytes);
+// Tensors also take memory that we do not allocate, and so does raising an error. If the heap ran
+// out there, the error would be a bare std::bad_alloc. So it must run out here first: each time
+// that a thread has taken a share of the headroom, it checks that the whole is still free.
+void keep_headroom(size_t bytes) {
+  constexpr size_t kBookkeepingBytes = 1024;
+  thread_local size_t taken = 0;
+  taken += bytes + kBookkeepingBytes;
+  if (taken >= PagePool::kHeadroom / 4) {
+    c10::free_cpu(c10::alloc_cpu(PagePool::kHeadroom));
+    taken = 0;
+  }
+}
 
 void* allocate_unpooled(size_t bytes) {
   try {
+    keep_headroom(bytes);
     return c10::alloc_cpu(bytes);
   } catch (const std::exception&) {
-    c10::free_cpu(reserve_for_error.exchange(nullptr));
     throw_host_exhausted(bytes);
   }
 }

@@ -22,16 +22,18 @@ size_t to_huge_page(const char* address) {
 }
 
 char* map_huge_pages(size_t bytes) {
-  void* mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+  // The surplus allows for alignment, and proves that the rest of the process has room.
+  constexpr size_t kSurplus = PagePool::kHeadroom;
+  void* mapped = mmap(nullptr, bytes + kSurplus, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapped == MAP_FAILED) {
     return nullptr;
   }
   // Keeping the top end makes successive mappings, which grow downwards, touch and merge.
   auto* low = static_cast<char*>(mapped);
-  const size_t below = to_huge_page(low + 1) + 1;
+  const size_t below = kSurplus - kHugePage + to_huge_page(low + 1) + 1;
   munmap(low, below);
-  munmap(low + below + bytes, kHugePage - below);
+  munmap(low + below + bytes, kSurplus - below);
   madvise(low + below, bytes, MADV_HUGEPAGE);
   return low + below;
 }

@@ -15,6 +15,7 @@ namespace npu_sim::runtime {
 class PagePool {
  public:
   static constexpr size_t kPage = 4096;
+  static constexpr size_t kHeadroom = size_t{16} << 20;  // Left to the rest of the process.
 
   explicit PagePool(size_t cache_limit) : cache_limit_(cache_limit) {}
 
