@@ -7,6 +7,7 @@
 
 #include "op/registry.h"
 #include "rules/precision.h"
+#include "rules/refusal.h"
 
 namespace npu_sim::npu {
 namespace {
@@ -74,10 +75,35 @@ void check_operands(const op::Args& args, const Tensors& xs, const Tensors& weig
                "without quantisation, output_dtype must be the dtype of x");
 }
 
+void check_limits(const op::Args& args, const Tensors& xs, const Tensors& weights,
+                  const Tensors& biases) {
+  const bool lists_groups = args.op.handle.schema().overload_name() == "List";
+  rules::check(args, "group_type", lists_groups || !args["group_type"].isNone(),
+               "Requires manual passing group_type, current is None.");
+  const at::ScalarType dtype = xs[0].scalar_type();
+  const auto suits = [&](const Tensor& bias) {
+    return bias.scalar_type() == (dtype == at::kBFloat16 ? at::kFloat : dtype);
+  };
+  rules::check(args, "bias_dtype", std::ranges::all_of(biases, suits),
+               "GMM: bias dtype does not match with required dtype. It must be float32 for "
+               "bfloat16 x, and otherwise that of x.");
+  rules::check(args, "one_fp16_product", dtype == at::kHalf,
+               "Only float16 is supported on Ascend310P platforms.");
+  rules::check(args, "one_fp16_product",
+               !lists_groups && xs.size() == 1 && weights.size() == 1 &&
+                   option(args, "group_type", kNoGroups) == kSplitRows &&
+                   option(args, "split_item", 0) >= 2,
+               "x, weight and the result must each be one tensor, with group_type=0 and a tensor "
+               "as group_list.");
+}
+
 op::Results grouped_matmul(const op::Args& args) {
   Tensors xs = args["x"].toTensorVector();
   Tensors weights = args["weight"].toTensorVector();
   check_operands(args, xs, weights);
+  const Tensors biases =
+      args["bias"].isNone() ? Tensors() : unstacked(args["bias"].toTensorVector(), 1);
+  check_limits(args, xs, weights, biases);
   const Tensor first_x = xs[0];
   const int64_t split_item = option(args, "split_item", 0);
   const int64_t group_type =
@@ -85,7 +111,7 @@ op::Results grouped_matmul(const op::Args& args) {
   args.require(split_item >= 0 && split_item <= 3, "split_item must be 0 to 3, but got ",
                split_item);
   args.require(group_type == kNoGroups || group_type == kSplitRows || group_type == kSplitSum,
-               "group_type must be -1, 0 or 2, but got ", group_type);
+               "The group type must be -1, 0 or 2, but got ", group_type);
   const bool splits = group_type != kNoGroups && xs.size() == 1;
   args.require(std::ranges::all_of(xs,
                                    [&](const Tensor& x) {
@@ -102,8 +128,6 @@ op::Results grouped_matmul(const op::Args& args) {
     weights =
         group_type == kSplitSum && weights.size() == 1 ? split(weights[0], sizes, 0) : weights;
   }
-  const Tensors biases =
-      args["bias"].isNone() ? Tensors() : unstacked(args["bias"].toTensorVector(), 1);
   args.require(weights.size() == xs.size() && (biases.empty() || biases.size() == xs.size()),
                "got ", xs.size(), " groups, ", weights.size(), " weights and ", biases.size(),
                " biases");

@@ -21,7 +21,8 @@ const Tensor& checked_indices(const op::Args& args, const char* name) {
 }
 
 op::Results permute(const op::Args& args) {
-  const Tensor& tokens = args.floats("tokens");
+  const Tensor& tokens = args.tensor("tokens").scalar_type() == at::kChar ? args.tensor("tokens")
+                                                                          : args.floats("tokens");
   const Tensor& indices = checked_indices(args, "indices");
   args.require(tokens.dim() == 2 && (indices.dim() == 1 || indices.dim() == 2) &&
                    indices.size(0) == tokens.size(0),

@@ -1,5 +1,6 @@
 // npu_rotary_mul: x * r1 + rot(x) * r2.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ceil_div.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
@@ -12,39 +13,88 @@ namespace {
 
 using at::Tensor;
 
-bool interleaves(const op::Args& args) {
-  const std::string& mode = args["rotary_mode"].toStringRef();
-  args.require(mode == "half" || mode == "interleave",
-               "rotary_mode must be 'half' or 'interleave', but got '", mode, "'");
-  return mode == "interleave";
+enum class Mode : uint8_t { kHalf, kInterleave, kQuarter, kInterleaveHalf };
+
+Mode mode_of(const op::Args& args) {
+  constexpr std::array kNames{"half", "interleave", "quarter", "interleave-half"};
+  const std::string& name = args["rotary_mode"].toStringRef();
+  const auto* found = std::ranges::find(kNames, name);
+  args.require(found != kNames.end(), "rotary_mode must be one of ", c10::Join(", ", kNames),
+               ", but got '", name, "'");
+  const auto mode = static_cast<Mode>(found - kNames.begin());
+  rules::check(args, "half_only", mode == Mode::kHalf, "aclop only support rotary_mode with half.");
+  rules::check(args, "two_modes", mode <= Mode::kInterleave,
+               "The rotary_mode of npu_rotary_mul should be half or interleave.");
+  return mode;
 }
 
 // Each pair (a, b) becomes (-b, a). Its transpose is its negative.
-Tensor rotated(const op::Args& args, const Tensor& x) {
-  if (interleaves(args)) {
+Tensor rotated(Mode mode, const Tensor& x) {
+  if (mode == Mode::kInterleave) {
     const auto pair = x.unflatten(-1, {-1, 2}).unbind(-1);
     return at::stack({pair[1].neg(), pair[0]}, -1).flatten(-2);
+  }
+  if (mode == Mode::kQuarter) {
+    return rotated(Mode::kHalf, x.unflatten(-1, {2, -1})).flatten(-2);
   }
   const auto pair = x.chunk(2, -1);
   return at::cat({pair[1].neg(), pair[0]}, -1);
 }
 
-// The chip takes r1 of shape [1, 1, S, D] to mean the BNSD layout.
-bool has_too_many_bnsd_batches(const op::Args& args) {
+// Reads the last dimension as a matrix of this shape, column by column.
+Tensor reordered(Mode mode, const Tensor& x, at::IntArrayRef shape) {
+  return mode == Mode::kInterleaveHalf ? x.unflatten(-1, shape).mT().flatten(-2) : x;
+}
+
+// The chip takes r1 of shape [1, 1, S, D] to mean the BNSD layout, and declines it where it is
+// slow.
+bool is_slow_bnsd(const Tensor& x, const Tensor& r1) {
   constexpr int64_t kBlockBytes = 32;
+  if (x.size(0) == r1.size(0) || x.size(1) == r1.size(1) || r1.size(2) == 1) {
+    return false;
+  }
+  const int64_t repeats = x.size(0) * x.size(1);
+  if (x.size(3) / 2 * x.element_size() % kBlockBytes == 0) {
+    return repeats > 8 * x.size(2);
+  }
+  const int64_t cores = std::max(runtime::rules().chip.vector_cores.value_or(1), 1);
+  return x.size(3) < 80 && 2 * repeats > at::ceil_div(x.size(2), cores);
+}
+
+bool varies_along_one_axis(const Tensor& x, const Tensor& r1) {
+  const int64_t rows = r1.size(0) * r1.size(1) * r1.size(2);
+  return std::ranges::any_of(std::array{0, 1, 2}, [&](int64_t axis) {
+    return r1.size(axis) == rows && x.size(axis) == rows;
+  });
+}
+
+void check_layout(const op::Args& args, Mode mode) {
   const Tensor& x = args.tensor("input");
   const Tensor& r1 = args.tensor("r1");
-  return x.dim() == 4 && r1.dim() == 4 && !interleaves(args) && x.size(0) != r1.size(0) &&
-         x.size(1) != r1.size(1) && r1.size(2) != 1 &&
-         x.size(3) / 2 * x.element_size() % kBlockBytes == 0 &&
-         x.size(0) * x.size(1) > 8 * x.size(2);
+  if (x.dim() != 4 || r1.dim() != 4 || x.numel() == 0 || args.tensor("rotate").defined()) {
+    return;
+  }
+  rules::check(args, "layouts", r1.sizes() == args.tensor("r2").sizes(),
+               "cos shape and sin shape should be equal.");
+  rules::check(args, "layouts", mode != Mode::kHalf || !is_slow_bnsd(x, r1),
+               "when input is BNSD layout and B * N is large or D is not aligned, please do not "
+               "use RotaryPositionEmbedding fusion operator.");
+  rules::check(args, "layouts", mode != Mode::kInterleave || varies_along_one_axis(x, r1),
+               "The shape of the input x, cos and sin is not supported. To interleave, r1 and r2 "
+               "must be [S, 1, 1, D], [1, S, 1, D] or [1, 1, S, D].");
 }
 
 // The chip casts the factors to the input's dtype.
 struct Operands {
   explicit Operands(const op::Args& args)
-      : x(op::widened(args.floats("input"))), r1(factor(args, "r1")), r2(factor(args, "r2")) {
-    args.require(x.size(-1) % 2 == 0, "the last dimension must be even, but is ", x.size(-1));
+      : mode(mode_of(args)),
+        x(op::widened(args.floats("input"))),
+        r1(factor(args, "r1")),
+        r2(factor(args, "r2")) {
+    const int64_t parts = mode == Mode::kQuarter ? 4 : 2;
+    args.require(x.size(-1) % parts == 0, "the last dimension must be a multiple of ", parts,
+                 ", but is ", x.size(-1));
+    x = reordered(mode, x, {-1, 2});
   }
 
   [[nodiscard]] Tensor factor(const op::Args& args, const char* name) const {
@@ -56,29 +106,29 @@ struct Operands {
     return op::widened(args.like("input", given));
   }
 
+  Mode mode;
   Tensor x;
   Tensor r1;
   Tensor r2;
 };
 
 op::Results rotary_mul(const op::Args& args) {
-  const auto [x, r1, r2] = Operands(args);
-  rules::check(args, "bnsd_batch", !has_too_many_bnsd_batches(args),
-               "in the BNSD layout, B * N must be at most 8 * S.");
+  const auto [mode, x, r1, r2] = Operands(args);
+  check_layout(args, mode);
   const Tensor& matrix = args.tensor("rotate");
   args.require(!matrix.defined() || matrix.sizes() == at::IntArrayRef{x.size(-1), x.size(-1)},
                "rotate must be a square matrix over the last dimension");
-  args.ignore({"rotary_mode"});
-  const Tensor turned = matrix.defined() ? rules::product(x, matrix) : rotated(args, x);
+  const Tensor turned = matrix.defined() ? rules::product(x, matrix) : rotated(mode, x);
   return {args.like("input", turned.mul_(r2).addcmul_(x, r1))};
 }
 
 op::Results rotary_mul_backward(const op::Args& args) {
-  const auto [x, r1, r2] = Operands(args);
+  const auto [mode, x, r1, r2] = Operands(args);
   const Tensor grad = op::widened(args.shaped("grad", x.sizes()));
-  return {args.like("input", grad.mul(r1).sub_(rotated(args, grad.mul(r2)))),
+  const Tensor grad_x = grad.mul(r1).sub_(rotated(mode, grad.mul(r2)));
+  return {args.like("input", reordered(mode, grad_x, {2, -1})),
           args.like("r1", grad.mul(x).sum_to_size(r1.sizes())),
-          args.like("r2", rotated(args, x).mul_(grad).sum_to_size(r2.sizes()))};
+          args.like("r2", rotated(mode, x).mul_(grad).sum_to_size(r2.sizes()))};
 }
 
 const op::Kernels kKernels{

@@ -51,6 +51,23 @@ def test_rotary_mul(dtype, mode):
     check_against(formula, lambda *a: torch_npu.npu_rotary_mul(*a, rotate=matrix), *inputs)
 
 
+@each_dtype
+def test_rotary_modes_of_the_950(dtype):
+    def quarter(x, cos, sin):
+        a, b, c, d = x.chunk(4, -1)
+        return x * cos + torch.cat([-b, a, -d, c], -1) * sin
+
+    def interleave_half(x, cos, sin):
+        even, odd = x[..., ::2], x[..., 1::2]
+        return torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin
+
+    inputs = randn(dtype, (2, 3, 5, 8), (1, 1, 5, 8), (1, 1, 5, 8))
+    check_against(quarter, lambda *a: torch_npu.npu_rotary_mul(*a, "quarter"), *inputs)
+    check_against(
+        interleave_half, lambda *a: torch_npu.npu_rotary_mul(*a, "interleave-half"), *inputs
+    )
+
+
 def gelu(x, approximate):
     if approximate:
         return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
@@ -109,6 +126,11 @@ def test_moe_round_trip(dtype, kept):
         lambda rows: unpermute(rows, sorted_indices),
         *randn(dtype, (6, 5)),
     )
+
+
+def test_moe_permutes_int8_tokens():
+    tokens, experts = npu([[1], [2], [3]], torch.int8), npu([2, 0, 1], torch.int32)
+    assert torch_npu.npu_moe_token_permute(tokens, experts)[0].tolist() == [[2], [3], [1]]
 
 
 @each_dtype
@@ -193,6 +215,64 @@ def test_calls_that_only_a_manual_forbids(chip):
         # vllm-project/vllm-ascend#10579
         places, probs = npu([0, -1, 1, -1], torch.int32), npu([[1, 5], [2, 5]])
         assert torch_npu.npu_moe_token_unpermute(ones(4, 1), places, probs).tolist() == [[1], [2]]
+
+
+def rotary(x_shape, r_shape, mode="half"):
+    return lambda: torch_npu.npu_rotary_mul(
+        ones(*x_shape), *[ones(*r_shape, x_shape[-1])] * 2, mode
+    )
+
+
+def grouped(dtype=torch.float16, bias=None, **options):
+    def call():
+        x, weight, groups = (
+            ones(2, 2, dtype=dtype),
+            ones(1, 2, 2, dtype=dtype),
+            npu([2], torch.long),
+        )
+        biases = bias and [ones(1, 2, dtype=bias)]
+        arguments = {"group_list": groups, "group_type": 0, "split_item": 2, **options}
+        return torch_npu.npu_grouped_matmul([x], [weight], bias=biases, **arguments)[0]
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("chip", "refused", "near_miss", "phrase"),
+    [
+        ("A2", rotary((2, 2, 280, 8), (1, 1, 280)), rotary((2, 2, 281, 8), (1, 1, 281)), "BNSD"),
+        (
+            "A3",
+            rotary((3, 3, 1, 96), (3, 3, 1), "interleave"),
+            rotary((3, 3, 1, 96), (1, 3, 1), "interleave"),
+            "not supported",
+        ),
+        (
+            "310P3",
+            rotary((1, 1, 2, 8), (1, 1, 2), "interleave"),
+            rotary((1, 1, 2, 8), (1, 1, 2)),
+            "with half",
+        ),
+        ("A5", grouped(group_type=None), grouped(), "Requires manual passing group_type"),
+        (
+            "A2",
+            grouped(torch.bfloat16, torch.bfloat16),
+            grouped(torch.bfloat16, torch.float32),
+            "bias dtype",
+        ),
+        ("A2", grouped(bias=torch.float32), grouped(bias=torch.float16), "bias dtype"),
+        ("310P3", grouped(torch.float32), grouped(), "Only float16"),
+        ("310P3", grouped(split_item=0), grouped(split_item=3), "must each be one tensor"),
+    ],
+)
+def test_limits_of_one_chip(chip, refused, near_miss, phrase):
+    """From the tiling and aclnn checks of these ops in hicann/ops-transformer."""
+    with use_chip(chip):
+        assert near_miss().isfinite().all()
+        with pytest.raises(RuntimeError, match=phrase):
+            refused()
+    with use_chip(chip, strict=False):
+        assert refused().isfinite().all()
 
 
 def test_rms_norm_backward_takes_rstd():

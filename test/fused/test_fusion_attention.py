@@ -6,6 +6,7 @@ import torch_npu
 
 from support import assert_near, assert_same
 from support.fused import check_against, each_dtype
+from torch_npu_sim import use_chip
 
 attend = torch_npu.npu_fusion_attention
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 5, 7
@@ -96,21 +97,94 @@ def test_work_that_takes_several_steps(batch, length, mode, triangle):
     )
 
 
-def test_packed_sequences(triangle):
+@pytest.mark.parametrize("softmax_layout", ["", "TND"])
+def test_packed_sequences(triangle, softmax_layout):
     def expected(*tensors):
         parts = zip(*(x.transpose(0, 1).split([3, 5], 1) for x in tensors), strict=True)
         results = [
             formula(*part, dropped=triangle[:n, :n].cpu())
             for part, n in zip(parts, (3, 5), strict=True)
         ]
-        return [torch.cat(each, 1).transpose(0, 1) for each in zip(*results, strict=True)]
+        by_token = [torch.cat(each, 1).transpose(0, 1) for each in zip(*results, strict=True)]
+        by_head = [
+            torch.cat([x.reshape(-1, HEADS, 8) for x in each])
+            for each in zip(*results, strict=True)
+        ]
+        return by_token[0], *(by_token if softmax_layout else by_head)[1:]
 
+    options = {"atten_mask": triangle, "sparse_mode": 3, "softmax_layout": softmax_layout}
     lengths = {"actual_seq_qlen": (3, 8), "actual_seq_kvlen": (3, 8)}
     check_against(
         expected,
-        lambda *x: attend(*x, HEADS, "TND", atten_mask=triangle, sparse_mode=3, **lengths),
+        lambda *x: attend(*x, HEADS, "TND", **options, **lengths),
         *torch.randn(3, 8, HEADS, 8),
     )
+
+
+def test_packed_lengths_may_be_padded_or_short():
+    x = torch.randn(5, 1, 8)
+
+    def attend_to(totals):
+        return attend(*[x.npu()] * 3, 1, "TND", actual_seq_qlen=totals, actual_seq_kvlen=totals)[0]
+
+    for totals, lengths in (([2, 5, 0], [2, 3]), ([2, 4], [2, 2])):
+        parts = x[: sum(lengths)].transpose(0, 1).split(lengths, 1)
+        expected = torch.cat([formula(part, part, part)[0] for part in parts], 1).transpose(0, 1)
+        assert_near(attend_to(totals)[: sum(lengths)], expected)
+    for totals in ([2, 6], [4, 0, 2], [-1], []):
+        with pytest.raises(RuntimeError, match="actual_seq_qlen"):
+            attend_to(totals)
+
+
+def test_a_row_that_sees_no_key(triangle):
+    """From flash_attention_score in hicann/ops-transformer: a masked score is finite."""
+    q, k, v = qkv(key_heads=HEADS)
+    mask = (ROW == 0).expand(QUERIES, KEYS).npu()
+
+    def first_row(q, k, v, **options):
+        return attend(q.npu(), k.npu(), v.npu(), HEADS, "BNSD", **options)[0][:, :, 0]
+
+    assert_near(first_row(q, k, v, atten_mask=mask), v.mean(2))
+    assert not first_row(q, k, v, atten_mask=mask, inner_precise=2).any()
+    assert not first_row(k, q, v[:, :, :QUERIES], atten_mask=triangle, sparse_mode=3).any()
+
+
+def test_backward_with_merged_statistics():
+    """Ring attention: each call has some of the keys, and the statistics of all of them."""
+    q, k, v = (x.requires_grad_() for x in qkv())
+    out, top, total = formula(q, k, v, scale=0.5)
+    dy = torch.randn_like(out)
+    given = {"softmax_max": top, "softmax_sum": total, "attention_in": out}
+    given = {name: x.detach().npu() for name, x in given.items()}
+    dq, dk, dv = zip(
+        *(
+            torch_npu.npu_fusion_attention_grad(
+                *(x.detach().npu() for x in (q, *block, dy)),
+                HEADS,
+                "BNSD",
+                scale_value=0.5,
+                **given,
+            )[:3]
+            for block in zip(k.split(4, 2), v.split(4, 2), strict=True)
+        ),
+        strict=True,
+    )
+    expected = torch.autograd.grad(out, (q, k, v), dy)
+    assert_near((sum(dq), torch.cat(dk, 2), torch.cat(dv, 2)), expected)
+
+
+def test_what_only_a2_is_known_to_refuse(triangle):
+    q, k, v = (x.npu() for x in qkv())
+    window = {"atten_mask": triangle, "sparse_mode": 4, "pre_tockens": 1, "next_tockens": -2}
+    lengths = {"actual_seq_qlen": [4], "actual_seq_kvlen": [2], "atten_mask": triangle}
+    for phrase, call in {
+        "pse shape": lambda: attend(q, k, v, HEADS, "BNSD", q.new_zeros(1, 1, QUERIES, KEYS)),
+        "no valid data block": lambda: attend(q, k, v, HEADS, "BNSD", **window),
+        "invalid row": lambda: attend(q[0], *[q[0, :2]] * 2, 5, "TND", sparse_mode=3, **lengths),
+    }.items():
+        assert call()[0].isfinite().all()
+        with use_chip("A2"), pytest.raises(RuntimeError, match=phrase):
+            call()
 
 
 def test_backward_replays_the_dropout():
@@ -136,6 +210,7 @@ def test_backward_replays_the_dropout():
         ({"head_num": 3}, "head_num=3"),
         ({"input_layout": "NSBD"}, "input_layout"),
         ({"keep_prob": 0}, "keep_prob"),
+        ({"softmax_layout": "TND"}, "softmax_layout"),
         ({"sparse_mode": 6}, "not simulated"),
         ({"padding_mask": torch.zeros(1)}, "padding_mask is not simulated"),
     ],

@@ -35,7 +35,7 @@ DIFFERENTIABLE = {
 }
 OTHERS = {
     "npu_add_rms_norm": lambda n: (randn(n, 8), randn(n, 8), randn(8)),
-    "npu_grouped_matmul": lambda n: ([randn(n, 8)], [randn(8, 4)]),
+    "npu_grouped_matmul.List": lambda n: ([randn(n, 8)], [randn(8, 4)]),
     "npu_swiglu_backward": lambda n: (randn(n, 4), randn(n, 8)),
     "npu_geglu_grad": lambda n: (randn(n, 4), randn(n, 8), randn(n, 4)),
     "npu_rms_norm_backward": lambda n: (randn(n, 8), randn(n, 8), randn(8), randn(n, 1)),
@@ -46,7 +46,8 @@ CALLS = DIFFERENTIABLE | OTHERS
 
 
 def op_of(name):
-    return getattr(ops, name.partition(":")[0]).default
+    packet, _, overload = name.partition(":")[0].partition(".")
+    return getattr(getattr(ops, packet), overload or "default")
 
 
 def floats_in(arguments):
@@ -85,7 +86,7 @@ def test_swiglu_in_forward_mode():
     assert tangent.item() == pytest.approx(2 * sigmoid * (2 - sigmoid) + sigmoid)
 
 
-@pytest.mark.parametrize("name", sorted(set(OTHERS) - {"npu_grouped_matmul"}))
+@pytest.mark.parametrize("name", sorted(set(OTHERS) - {"npu_grouped_matmul.List"}))
 def test_an_op_without_a_gradient_raises(name):
     arguments = OTHERS[name](3)
     function, x = as_function_of(name, arguments, arguments[0]), arguments[0]

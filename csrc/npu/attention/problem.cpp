@@ -15,23 +15,27 @@ constexpr int64_t kCausalFromTopLeft = 2;
 constexpr int64_t kCausalFromBottomRight = 3;
 constexpr int64_t kBand = 4;
 
+constexpr int64_t kZeroEmptyRows = 2;  // A value of inner_precise.
 constexpr int64_t kCompressedMaskSize = 2048;
 constexpr int64_t kScoresPerGroup = 1 << 18;
 constexpr int64_t kLeastRows = 256;
 constexpr int64_t kStatisticCopies = 8;
 
+// The list holds running totals. A fall, as to padding of zeros, is an empty sequence.
 std::vector<AttentionProblem::Span> spans_of(const op::Args& args, const char* name,
                                              int64_t total) {
-  args.require(!args[name].isNone(), "the TND layout needs ", name);
+  args.require(!args[name].isNone() && !args[name].toIntList().empty(), "the TND layout needs ",
+               name);
   std::vector<AttentionProblem::Span> spans;
   int64_t start = 0;
+  int64_t previous = 0;
   for (const int64_t end : args[name].toIntVector()) {
-    args.require(end >= start, name, " must hold running totals, which never fall");
-    spans.push_back({start, end - start});
-    start = end;
+    args.require(end >= 0, name, " must hold running totals, but has ", end);
+    const int64_t length = std::max<int64_t>(end - std::exchange(previous, end), 0);
+    args.require(length <= total - start, name, " counts more than the ", total, " tokens given");
+    spans.push_back({start, length});
+    start += length;
   }
-  args.require(start == total, name, " must end at the ", total, " tokens given, but ends at ",
-               start);
   return spans;
 }
 
@@ -44,7 +48,7 @@ std::vector<c10::SymInt> output_shape(const op::Args& args) {
   return shape;
 }
 
-op::Results attention_shapes(const op::Args& args) {
+std::vector<c10::SymInt> statistic_shape(const op::Args& args) {
   const std::string layout = chip::upper(args["input_layout"].toStringRef());
   const Tensor& query = args.tensor("query");
   const auto size = [&](char axis) {
@@ -53,12 +57,15 @@ op::Results attention_shapes(const op::Args& args) {
                : query.sym_size(static_cast<int64_t>(layout.find(axis)));
   };
   const int64_t heads = args.integer("head_num");
-  const auto statistic = [&] {
-    return layout == "TND"
-               ? query.new_empty_symint({size('T'), heads, kStatisticCopies}, at::kFloat)
-               : query.new_empty_symint({size('B'), heads, size('S'), kStatisticCopies},
-                                        at::kFloat);
-  };
+  if (layout == "TND") {
+    return {size('T'), heads, kStatisticCopies};
+  }
+  return {size('B'), heads, size('S'), kStatisticCopies};
+}
+
+op::Results attention_shapes(const op::Args& args) {
+  const Tensor& query = args.tensor("query");
+  const auto statistic = [&] { return query.new_empty_symint(statistic_shape(args), at::kFloat); };
   return {query.new_empty_symint(output_shape(args)),
           statistic(),
           statistic(),
@@ -75,12 +82,16 @@ AttentionProblem::AttentionProblem(const op::Args& args)
       pse(args.tensor("pse")),
       heads(args.integer("head_num")),
       keep_prob(args.real("keep_prob")),
+      zeroes_empty_rows(args.integer("inner_precise") == kZeroEmptyRows),
       args_(args),
       layout_(chip::upper(args["input_layout"].toStringRef())),
       mask_(args.tensor("atten_mask")),
-      sparse_mode_(args.integer("sparse_mode")) {
-  args.ignore({"inner_precise", "gen_mask_parallel", "sync", "pre_tockens", "next_tockens", "seed",
-               "offset"});
+      sparse_mode_(args.integer("sparse_mode")),
+      softmax_layout_(args["softmax_layout"].toStringRef()) {
+  args.ignore({"gen_mask_parallel", "sync", "pre_tockens", "next_tockens", "seed", "offset"});
+  args.require(softmax_layout_.empty() || (softmax_layout_ == "TND" && layout_ == "TND"),
+               "softmax_layout must be '' or, in the TND layout, 'TND', but got '", softmax_layout_,
+               "'");
   args.require(sparse_mode_ >= 0 && sparse_mode_ <= 8, "sparse_mode must be 0 to 8, but got ",
                sparse_mode_);
   args.require_simulated(sparse_mode_ <= kBand, c10::str("sparse_mode=", sparse_mode_));
@@ -124,6 +135,8 @@ void AttentionProblem::check_shapes() {
     args_.require(pse.dim() == 4 &&
                       at::is_expandable_to(pse.sizes(), {q.size(0), heads, q.size(2), k.size(2)}),
                   "pse must broadcast to [B, N, Sq, Skv], but has shape ", pse.sizes());
+    rules::check(args_, "pse_shape", pse.size(1) == heads && pse.size(3) == k.size(2),
+                 "get unsupported pse shape. Only its batch and its queries may broadcast.");
   }
 }
 
@@ -147,6 +160,7 @@ void AttentionProblem::add_groups(int64_t batches, Span queries, Span keys) {
   if (queries.length == 0 || keys.length == 0) {
     return;
   }
+  check_window(queries.length, keys.length);
   const int64_t fitting_rows = kScoresPerGroup / (heads * keys.length);
   const int64_t rows = std::max(fitting_rows, kLeastRows);
   const int64_t entries = std::max<int64_t>(fitting_rows / queries.length, 1);
@@ -158,6 +172,32 @@ void AttentionProblem::add_groups(int64_t batches, Span queries, Span keys) {
                         .rows = {row, std::min(rows, queries.length - row)}});
     }
   }
+}
+
+AttentionProblem::Window AttentionProblem::window(int64_t queries, int64_t keys) const {
+  const int64_t all = queries + keys;
+  if (!mask_.defined() || sparse_mode_ == kWholeMask) {
+    return {all, all};  // Without a mask, the chip ignores sparse_mode.
+  }
+  const int64_t shift = sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0;
+  if (sparse_mode_ == kCausalFromTopLeft || sparse_mode_ == kCausalFromBottomRight) {
+    return {all, shift};
+  }
+  const auto reach = [&](const char* name) {
+    return std::clamp(args_.integer(name), -2 * all, 2 * all);
+  };
+  return {reach("pre_tockens") - shift, reach("next_tockens") + shift};
+}
+
+void AttentionProblem::check_window(int64_t queries, int64_t keys) {
+  const auto [before, after] = window(queries, keys);
+  rules::check(args_, "window", before + after >= 0 && -before < keys && -after < queries,
+               "pre_tockens and next_tockens config error, there is no valid data block.");
+  const bool has_empty_rows = before < queries - keys || after < 0;
+  rules::check(args_, "window", layout_ != "TND" || !has_empty_rows,
+               "in the TND layout, each query must have a key in its window, but there is an "
+               "invalid row.");
+  zeroes_empty_rows |= has_empty_rows;
 }
 
 void AttentionProblem::check_mask() const {
@@ -198,38 +238,35 @@ Tensor AttentionProblem::by_head(const Tensor& tensor, int64_t head_count) const
   return layout_ == "BSH" ? split.transpose(1, 2) : split.permute({1, 2, 0, 3});
 }
 
-Tensor AttentionProblem::statistic_by_head(const Tensor& statistic) const {
-  return layout_ == "TND" ? by_head(statistic, heads) : statistic;
+Tensor AttentionProblem::statistic_of(const Tensor& statistic, const Group& group) const {
+  if (layout_ != "TND") {
+    return group.rows.of(group.batch.of(statistic, 0), 2);
+  }
+  // Whatever the shape says, each sequence's data is head by head unless the call asks otherwise.
+  const Tensor own = statistic.narrow(0, group.queries.start, group.queries.length);
+  return group.rows.of(
+      softmax_layout_.empty() ? own.view({1, heads, -1, kStatisticCopies}) : by_head(own, heads),
+      2);
 }
 
 Tensor AttentionProblem::hidden(const Group& group) const {
   if (!mask_.defined()) {
-    return {};  // The chip then ignores sparse_mode.
+    return {};
   }
-  const int64_t queries = group.queries.length;
   const int64_t keys = group.keys.length;
-  Tensor hidden = mask_.new_zeros({}, at::kBool);
-  if (sparse_mode_ <= kWholeMask) {
+  const auto given = [&] {
     const Tensor own = mask_.dim() == 4 ? group.batch.of(mask_, 0) : mask_;
-    hidden = own.narrow(-2, group.rows.start, group.rows.length).narrow(-1, 0, keys).to(at::kBool);
+    return own.narrow(-2, group.rows.start, group.rows.length).narrow(-1, 0, keys).to(at::kBool);
+  };
+  if (sparse_mode_ == kWholeMask) {
+    return given();
   }
-  if (sparse_mode_ != kWholeMask) {
-    const bool causal =
-        sparse_mode_ == kCausalFromTopLeft || sparse_mode_ == kCausalFromBottomRight;
-    const int64_t shift =
-        group.rows.start + (sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0);
-    const auto reach = [&](const char* name) {
-      return std::clamp(args_.integer(name), -queries - keys, queries + keys);
-    };
-    const Tensor seen = mask_.new_ones({group.rows.length, keys}, at::kBool)
-                            .tril_(shift + (causal ? 0 : reach("next_tockens")))
-                            .triu_(causal ? -queries : shift - reach("pre_tockens"));
-    hidden = sparse_mode_ == kMaskAndWindow ? hidden.logical_or(seen.logical_not_())
-                                            : seen.logical_not_();
-  }
-  rules::check(args_, "tnd_rows", layout_ != "TND" || !hidden.all(-1).any().item<bool>(),
-               "the TND layout does not support a fully masked row.");
-  return hidden;
+  const auto [before, after] = window(group.queries.length, keys);
+  const Tensor outside = mask_.new_ones({group.rows.length, keys}, at::kBool)
+                             .tril_(group.rows.start + after)
+                             .triu_(group.rows.start - before)
+                             .logical_not_();
+  return sparse_mode_ == kMaskAndWindow ? given().logical_or(outside) : outside;
 }
 
 }  // namespace npu_sim::npu

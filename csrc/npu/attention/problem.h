@@ -11,6 +11,7 @@ using at::Tensor;
 // The forward op's results, unwritten. Sizes may be symbolic.
 op::Results attention_shapes(const op::Args& args);
 std::vector<c10::SymInt> output_shape(const op::Args& args);
+std::vector<c10::SymInt> statistic_shape(const op::Args& args);
 
 class AttentionProblem {
  public:
@@ -45,7 +46,8 @@ class AttentionProblem {
   // A tensor in the call's layout as [batch, heads, length, size]. TND is one long batch entry.
   [[nodiscard]] Tensor by_head(const Tensor& tensor, int64_t head_count) const;
 
-  [[nodiscard]] Tensor statistic_by_head(const Tensor& statistic) const;
+  // The group's rows of a contiguous softmax_max or softmax_sum, as [batch, heads, rows, 8].
+  [[nodiscard]] Tensor statistic_of(const Tensor& statistic, const Group& group) const;
 
   // True where a query may not see a key. Undefined if it sees all.
   [[nodiscard]] Tensor hidden(const Group& group) const;
@@ -57,9 +59,18 @@ class AttentionProblem {
   int64_t heads;
   int64_t key_heads = 0;
   double keep_prob;
+  bool zeroes_empty_rows;  // Otherwise a query that sees no key gets the mean of all values.
   std::vector<Group> groups;
 
  private:
+  // Query i may see the keys from i - before to i + after.
+  struct Window {
+    int64_t before;
+    int64_t after;
+  };
+
+  [[nodiscard]] Window window(int64_t queries, int64_t keys) const;
+  void check_window(int64_t queries, int64_t keys);
   void check_shapes();
   void list_groups();
   void add_groups(int64_t batches, Span queries, Span keys);
@@ -69,6 +80,7 @@ class AttentionProblem {
   std::string layout_;
   Tensor mask_;
   int64_t sparse_mode_;
+  std::string softmax_layout_;
 };
 
 }  // namespace npu_sim::npu
