@@ -7,6 +7,20 @@ namespace {
 
 std::atomic<int64_t> cpu_kernel_count = 0;
 
+// torch_npu.float16 and its kin are CANN's ids, after PyTorch's.
+constexpr int64_t kFirstAclDtype = 256;
+constexpr std::array<std::pair<int, at::ScalarType>, 11> kAclDtypes{{{0, at::kFloat},
+                                                                     {1, at::kHalf},
+                                                                     {2, at::kChar},
+                                                                     {3, at::kInt},
+                                                                     {4, at::kByte},
+                                                                     {6, at::kShort},
+                                                                     {9, at::kLong},
+                                                                     {12, at::kBool},
+                                                                     {27, at::kBFloat16},
+                                                                     {35, at::kFloat8_e5m2},
+                                                                     {36, at::kFloat8_e4m3fn}}};
+
 bool is_unset(const c10::IValue& value, const c10::IValue& default_value) {
   if (value.isTensor()) {
     return !value.toTensor().defined();
@@ -27,6 +41,11 @@ const Tensor& Args::floats(std::string_view name) const {
 
 std::optional<at::ScalarType> Args::dtype(std::string_view name) const {
   const auto number = (*this)[name].toOptional<int64_t>();
+  for (const auto& [acl_id, dtype] : kAclDtypes) {
+    if (number == kFirstAclDtype + acl_id) {
+      return dtype;
+    }
+  }
   require_simulated(
       !number || (*number >= 0 && *number < static_cast<int64_t>(at::ScalarType::Undefined)),
       c10::str(name, "=", number.value_or(0)));

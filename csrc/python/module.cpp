@@ -11,6 +11,8 @@
 #include "runtime/device.h"
 #include "runtime/generator.h"
 #include "runtime/memory/allocator.h"
+#include "runtime/memory/allocator_settings.h"
+#include "runtime/memory/shared_memory.h"
 #include "runtime/memory/storage_format.h"
 #include "runtime/overflow_flag.h"
 #include "runtime/rules.h"
@@ -114,6 +116,18 @@ void bind_memory(py::module_& module) {
   def(module, "empty_cache", [=] { cards->emptyCache({}); });
   def(module, "set_memory_fraction",
       [](double fraction, int card) { runtime::set_memory_fraction(fraction, card); });
+  def(module, "memory_fraction", [](int card) { return runtime::memory_fraction(card); });
+  def(module, "set_allocator_settings", [](const std::string& settings) {
+    checked_card(-1);
+    runtime::change_allocator_settings(settings);
+  });
+  def(module, "opt_into_filling_memory", [] { runtime::opt_into_filling_memory(); });
+  def(module, "move_into_host_memory", [](const at::Tensor& device, const at::Tensor& host) {
+    runtime::move_into_host_memory(device.storage(), host.storage());
+  });
+  def(module, "borrow_host_memory", [](const at::Tensor& device, const at::Tensor& host) {
+    runtime::borrow_host_memory(device.storage(), host.storage());
+  });
   def(module, "allow_internal_formats", [](bool on) { runtime::allow_internal_formats(on); });
   def(module, "take_high_water_mark", [](int card) { return runtime::take_high_water_mark(card); });
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/memory/allocator_settings.h"
 #include "runtime/rules.h"
 
 namespace npu_sim::runtime {
@@ -19,6 +20,7 @@ c10::DeviceIndex exchange_card(c10::DeviceIndex card) noexcept {
 
 c10::DeviceIndex checked_card(int64_t card) {
   mark_in_use();
+  [[maybe_unused]] static const bool configured = (read_allocator_settings(), true);
   const int64_t chosen = card == -1 ? thread_card : card;
   const int count = card_count();
   TORCH_CHECK(

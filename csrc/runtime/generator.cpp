@@ -41,7 +41,10 @@ class Generator final : public c10::GeneratorImpl {
     set_current_seed(c10::detail::getNonDeterministicRandom());
     return seed_;
   }
-  void set_offset(uint64_t offset) override { offset_ = offset; }
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset % kOffsetPerOp == 0, "offset must be a multiple of 4");
+    offset_ = offset;
+  }
   uint64_t get_offset() const override { return offset_; }
 
   void set_state(const c10::TensorImpl& bytes) override {

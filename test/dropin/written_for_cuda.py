@@ -4,6 +4,7 @@ import io
 import sys
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -53,6 +54,15 @@ def device_arguments():
         torch.save(torch.ones(1, device=device), saved := io.BytesIO())
         saved.seek(0)
         assert torch.load(saved, map_location=locations).device.type == expected
+
+
+def what_is_not_redirected():
+    x = torch.ones(1)
+    assert x.cuda(0).device == torch.UntypedStorage(1, device="cuda").device == CARD
+    with pytest.raises(RuntimeError, match="must be npu device"):
+        x.cuda("cuda:0")
+    with pytest.raises(TypeError, match="only a card's index"):
+        nn.Linear(1, 1).cuda(torch.device("cuda"))
 
 
 def classes():
@@ -112,6 +122,7 @@ def compiles():
 import_is_light()
 autocast_state()
 device_arguments()
+what_is_not_redirected()
 classes()
 cuda_names()
 lazy_modules()

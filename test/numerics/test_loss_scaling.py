@@ -71,14 +71,17 @@ def sgd(count=1, **options):
 
 @pytest.mark.usefixtures("either_mode")
 class TestInEitherMode:
-    @pytest.mark.parametrize("fused", [False, True])
-    @pytest.mark.parametrize("stock", [False, True])
+    @pytest.mark.parametrize(("stock", "fused"), [(False, False), (True, False), (True, True)])
     def test_overflow_skips_the_step_and_halves_the_scale(self, stock, fused):
         """hiyouga/LlamaFactory#8514."""
         scaler = torch.amp.GradScaler("npu", 1024) if stock else torch.npu.amp.GradScaler(1024)
         optimizers = sgd(fused=fused)
         assert step(scaler, optimizers, [100]) == ([0], 512)
         assert step(scaler, optimizers, [100]) == ([-100], 512)
+
+    def test_torch_npus_scaler_cannot_step_a_fused_optimizer(self):
+        with pytest.raises(TypeError, match="unexpected keyword argument 'grad_scaler'"):
+            step(torch.npu.amp.GradScaler(1024), sgd(fused=True), [1])
 
     def test_optimizers_share_an_overflow(self, capsys):
         scaler, optimizers = torch.npu.amp.GradScaler(1024, growth_interval=1), sgd(2)

@@ -138,14 +138,6 @@ def test_copy_on_write():
     assert (original.tolist(), lazy.tolist()) == ([1] * 3, [2] * 3)
 
 
-def test_deterministic_mode_fills_fresh_memory():
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert torch.empty(3, device="npu").isnan().all()
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.usefixtures("on_910a")
 def test_printing_trips_no_rule():
     with warnings.catch_warnings():

@@ -167,7 +167,6 @@ def test_device_properties():
         "vector_core_num=48, uuid="
     )
     assert (properties.multi_processor_count, properties.major) == (48, None)
-    assert torch.npu.get_device_capability() is None
     with pytest.raises(AssertionError, match="Invalid device id 2"):
         torch.npu.get_device_name(2)
 

@@ -5,9 +5,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.multiprocessing import reductions
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 from torch_npu_sim import _C, _compat
+from torch_npu_sim.npu.sharing import reduce_tensor
 from torch_npu_sim.npu.utils import is_support_inf_nan
 
 _format_values = torch._tensor_str._tensor_str
@@ -65,6 +67,9 @@ def patch() -> None:
     torch.Tensor.__dlpack_device__ = _dlpack_device_with_npu  # type: ignore[method-assign,assignment]
     # A lazy module's parameters refuse every method that is not on this list.
     UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+    # torch shares only CPU and CUDA tensors between processes.
+    reductions.reduce_tensor = reduce_tensor
+    reductions.init_reductions()  # type: ignore[no-untyped-call]
     if _compat.PICKS_ABSENT_DEFAULT_BACKEND:
         c10d._new_process_group_helper = _new_process_group_with_default
     for name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):

@@ -80,9 +80,11 @@ def _redirected_class(base: Any) -> Any:
 
 def _redirect_device_arguments() -> None:
     factories = {f.__name__ for f in _device_constructors() if f is vars(torch).get(f.__name__, 0)}
+    factories.discard("asarray")  # torch_npu leaves it out.
     likes = (name for name in dir(torch) if name.endswith("_like") and name[0] != "_")
     _redirect(torch, *factories, *likes, "normal", "set_default_device", "get_device_module")
     _redirect(torch, "load", convert=_to_npu_locations)
+    _redirect(torch.UntypedStorage, "__new__")
     _redirect(torch.fft, "fftfreq", "rfftfreq")
     news = (name for name in dir(torch.Tensor) if name.startswith("new_"))
     _redirect(torch.Tensor, "to", "pin_memory", *news)
@@ -124,9 +126,11 @@ def _cuda_attribute(name: str) -> object:
 
 
 def _replace_cuda_names() -> None:
+    # As in torch_npu, their argument is not redirected, so `x.cuda("cuda:0")` fails.
     for owner in (torch.Tensor, torch.nn.Module):
-        owner.cuda = _redirected(owner.npu)  # type: ignore[union-attr,method-assign]
-    torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
+        owner.cuda = owner.npu  # type: ignore[union-attr,method-assign]
+    for kind in (torch.Tensor, torch.TypedStorage):
+        kind.is_cuda = kind.is_npu  # type: ignore[union-attr,method-assign]
     for name, value in vars(npu).items():
         for module in (torch.cuda, torch.cuda.random):
             if not name.startswith("_") and callable(value) and hasattr(module, name):
@@ -137,6 +141,7 @@ def _replace_cuda_names() -> None:
         home = torch.cuda.amp.grad_scaler if name == "GradScaler" else torch.cuda.amp.autocast_mode
         for module in (torch.cuda.amp, home):
             setattr(module, name, getattr(npu.amp, name))
+    torch.cuda.amp.common.amp_definitely_not_available = npu.amp.amp_definitely_not_available
     torch.cuda.DoubleTensor = npu.FloatTensor  # type: ignore[attr-defined]
     # Looked up at each use, since reading the generators initialises the device.
     del torch.cuda.default_generators
@@ -154,7 +159,8 @@ def _redirect_constructors(module_name: str, *classes: str) -> None:
 
 def _replace_nccl() -> None:
     dist.is_nccl_available = lambda: True
-    _redirect(dist, "init_process_group", "new_group", convert=_to_hccl)
+    _redirect(dist, "init_process_group", convert=_to_hccl)
+    _redirect(dist.distributed_c10d, "_new_group_with_tag", convert=_to_hccl)
     _redirect(dist.ProcessGroup, "_get_backend")
     _redirect(dist.device_mesh, "init_device_mesh")
     _redirect(torch.nn.parallel.DistributedDataParallel, "__init__")

@@ -1,6 +1,8 @@
 """Autocast and loss scaling, with torch_npu's arguments and behaviour."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch.amp.grad_scaler import OptState
 
 from torch_npu_sim import _C
-from torch_npu_sim.npu.devices import is_bf16_supported
+from torch_npu_sim.npu.devices import is_available, is_bf16_supported
 
 custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="npu")
 custom_bwd = functools.partial(torch.amp.custom_bwd, device_type="npu")
@@ -20,7 +22,11 @@ set_autocast_dtype = functools.partial(torch.set_autocast_dtype, "npu")
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.float32] + [torch.bfloat16] * is_bf16_supported()
+    return [torch.float16, *[torch.bfloat16] * is_bf16_supported(), torch.float32]
+
+
+def amp_definitely_not_available() -> bool:
+    return not is_available()
 
 
 class autocast(torch.autocast):
@@ -28,6 +34,18 @@ class autocast(torch.autocast):
         self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
     ) -> None:
         super().__init__("npu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
+
+
+def _check_takes_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """torch_npu's scaler knows only the old way of handing itself to a fused optimizer."""
+    try:
+        inspect.signature(optimizer.step).bind_partial(grad_scaler=None)
+    except TypeError:
+        raise TypeError(
+            f"{type(optimizer).__name__}.step() got an unexpected keyword argument 'grad_scaler'\n"
+            "As on a card, torch.npu.amp.GradScaler cannot step a fused optimizer. Pass "
+            'fused=False, or use torch.amp.GradScaler("npu").'
+        ) from None
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -46,6 +64,10 @@ class GradScaler(torch.amp.GradScaler):
         dynamic: bool = True,
         enabled: bool = True,
     ) -> None:
+        if enabled and amp_definitely_not_available():
+            message = "torch_npu.amp.GradScaler is enabled, but NPU is not available. Disabling."
+            warnings.warn(message, stacklevel=2)
+            enabled = False
         if enabled and growth_factor <= 1:
             raise ValueError("The growth factor must be > 1.0.")
         if enabled and backoff_factor >= 1:
@@ -56,6 +78,15 @@ class GradScaler(torch.amp.GradScaler):
         self._cards: set[int] = set()
         self._has_scaled = False
         self._overflowed = False
+
+    @staticmethod
+    def get_npu_overflow_flag() -> bool:
+        status = torch.ops.npu.npu_get_float_status(torch.zeros(8, device="npu"))
+        return bool(status.cpu()[0])
+
+    @staticmethod
+    def clear_npu_overflow_flag() -> None:
+        torch.ops.npu.npu_clear_float_status(torch.zeros(8, device="npu"))
 
     def _uses_flag(self) -> bool:
         return self._dynamic and _C.rules().saturate
@@ -125,6 +156,9 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: found_inf.fill_(self._overflowed)}
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        takes_scale = self._enabled and getattr(optimizer, "_step_supports_amp_scaling", False)
+        if takes_scale and _C.rules().strict:
+            _check_takes_scaler(optimizer)
         result = super().step(optimizer, *args, **kwargs)
         if self._overflowed:
             print("Gradient overflow. Skipping step")

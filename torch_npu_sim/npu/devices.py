@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
+import re
 import uuid
+import warnings
+from collections.abc import Callable
 from types import TracebackType
 
 import torch
@@ -19,6 +22,8 @@ def card_index(device: Device) -> int:
     """The card that `device` names, or the current one. It need not exist."""
     if isinstance(device, int):
         return device
+    if isinstance(device, _DeviceContext):
+        return device.idx
     parsed = torch.device("npu" if device is None else device)
     if parsed.type != "npu":
         raise ValueError(f"Expected a npu device, but got: {device}")
@@ -28,6 +33,11 @@ def card_index(device: Device) -> int:
 def init() -> None:
     """Reads the settings, as the first use of the device otherwise does."""
     _C.init()
+
+
+def _lazy_call(callback: Callable[[], object]) -> None:
+    """torch_npu delays the call until the device is ready. Ours always is."""
+    callback()
 
 
 def is_initialized() -> bool:
@@ -75,6 +85,9 @@ class device:
         set_device(self.prev_idx)
 
 
+_DeviceContext = device
+
+
 class device_of(device):
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(tensor.device if tensor.device.type == "npu" else None)
@@ -108,13 +121,21 @@ class _NPUDeviceProperties:
         )
 
 
-def get_device_properties(device: Device = None) -> _NPUDeviceProperties:
-    rules, card = _C.rules(), card_index(device)
-    if not 0 <= card < device_count():
+def existing_card(device: Device) -> int:
+    if not 0 <= (card := card_index(device)) < device_count():
         raise AssertionError(
             f"Invalid device id {card}: the valid cards are {list(range(device_count()))}. "
             "NPU_SIM_DEVICES sets their number."
         )
+    return card
+
+
+def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:
+    return existing_card(device_id) != existing_card(peer_device_id)
+
+
+def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
+    rules, card = _C.rules(), existing_card(device_name)
     chip = rules.chip
     return _NPUDeviceProperties(
         name=chip.name,
@@ -126,20 +147,22 @@ def get_device_properties(device: Device = None) -> _NPUDeviceProperties:
     )
 
 
-def get_device_name(device: Device = None) -> str:
-    return get_device_properties(device).name
+def get_device_name(device_name: Device = None) -> str:
+    return get_device_properties(device_name).name
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int] | None:
     """None, as in torch_npu, unless TORCH_NPU_DEVICE_CAPABILITY gives one."""
-    get_device_properties(device)
-    text = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip()
-    if not text:
-        return None
-    major, _, minor = text.partition(".")
-    if not (major.isdecimal() and minor.isdecimal()):
-        raise ValueError(f"TORCH_NPU_DEVICE_CAPABILITY={text!r} must be like 8.0")
-    return int(major), int(minor)
+    text = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "")
+    version = re.fullmatch(r"(\d+)\.(\d+)", text)
+    warnings.warn(
+        f"get_device_capability can't parse TORCH_NPU_DEVICE_CAPABILITY={text!r}, so it gives None."
+        if text and not version
+        else "The return value of get_device_capability is only for compatibility with PyTorch. "
+        "It is None unless TORCH_NPU_DEVICE_CAPABILITY gives one, such as 8.0.",
+        stacklevel=2,
+    )
+    return (int(version[1]), int(version[2])) if version else None
 
 
 def get_soc_version() -> int:

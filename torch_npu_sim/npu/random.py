@@ -6,12 +6,12 @@ import torch
 
 from npu_sim_tools._native import MAX_CARDS
 from torch_npu_sim import _C
-from torch_npu_sim.npu.devices import Device, card_index, device_count, get_device_properties
+from torch_npu_sim.npu.devices import Device, device_count, existing_card
 
 
 def _generator(device: Device) -> torch.Generator:
-    get_device_properties(device)  # Checks that the card exists.
-    return _C.default_generator(card_index(device))
+    _C.init()
+    return _C.default_generator(existing_card(device))
 
 
 def _is_in_bad_fork() -> bool:
@@ -56,3 +56,11 @@ def get_rng_state_all() -> list[torch.Tensor]:
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
     for card, state in enumerate(new_states):
         set_rng_state(state, card)
+
+
+def _get_rng_state_offset(device: Device = "npu") -> int:
+    return _generator(device).get_offset()
+
+
+def _set_rng_state_offset(offset: int, device: Device = "npu") -> None:
+    _generator(device).set_offset(offset)

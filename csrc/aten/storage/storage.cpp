@@ -23,6 +23,7 @@ namespace {
 
 using at::IntArrayRef;
 using at::Tensor;
+using runtime::fills_fresh_memory;
 using std::optional;
 
 constexpr c10::DispatchKeySet kNpuKeys(c10::DispatchKey::PrivateUse1);
@@ -30,11 +31,6 @@ constexpr c10::DispatchKeySet kNpuKeys(c10::DispatchKey::PrivateUse1);
 c10::Allocator* allocator_for(optional<c10::Device> device, optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   return runtime::card_allocator(runtime::checked_card(device ? device->index() : -1));
-}
-
-bool fills_fresh_memory() {
-  return at::globalContext().deterministicAlgorithms() &&
-         at::globalContext().deterministicFillUninitializedMemory();
 }
 
 Tensor filled_if_deterministic(Tensor tensor) {

@@ -1,5 +1,7 @@
 #include "runtime/memory/allocator.h"
 
+#include <ATen/Context.h>
+
 #include <array>
 #include <cstring>
 
@@ -15,6 +17,7 @@ namespace npu_sim::runtime {
 namespace {
 
 std::atomic<void (*)(const std::string&)> out_of_memory_listener = nullptr;
+std::atomic<bool> opted_into_filling = false;
 int64_t allocations_until_failure = -1;  // Guarded like the ledgers.
 
 // Never destroyed, since tensors may outlive static destruction.
@@ -181,10 +184,27 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
+void opt_into_filling_memory() { opted_into_filling = true; }
+
+bool fills_fresh_memory() {
+  return opted_into_filling && at::globalContext().deterministicAlgorithms() &&
+         at::globalContext().deterministicFillUninitializedMemory();
+}
+
+double memory_fraction(c10::DeviceIndex card) {
+  return with_ledger(checked_card(card), [](Ledger& ledger) { return ledger.fraction(); });
+}
+
 void set_memory_fraction(double fraction, c10::DeviceIndex card) {
   TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "Invalid fraction value: ", fraction,
                     ". Allowed range: 0~1");
   with_ledger(checked_card(card), [&](Ledger& ledger) { ledger.set_fraction(fraction); });
+}
+
+void set_memory_fraction_of_all_cards(double fraction) {
+  for (c10::DeviceIndex card = 0; card < chip::kMaxCards; ++card) {
+    with_ledger(card, [&](Ledger& ledger) { ledger.set_fraction(fraction); });
+  }
 }
 
 size_t take_high_water_mark(c10::DeviceIndex card) {

@@ -25,7 +25,13 @@ void check_host_request(size_t bytes, c10::DeviceIndex card);
 // Keeps the leading bytes.
 void resize_storage(c10::StorageImpl& storage, size_t bytes);
 
+// Deterministic mode fills fresh memory only once a program has set fill_uninitialized_memory.
+void opt_into_filling_memory();
+bool fills_fresh_memory();
+
+double memory_fraction(c10::DeviceIndex card);
 void set_memory_fraction(double fraction, c10::DeviceIndex card);
+void set_memory_fraction_of_all_cards(double fraction);
 size_t take_high_water_mark(c10::DeviceIndex card);
 
 // Called with the message just before a card's out-of-memory error is thrown.

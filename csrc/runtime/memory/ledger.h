@@ -31,6 +31,7 @@ class Ledger {
   // Counts the failure and returns torch_npu's message for it.
   std::string record_out_of_memory(Entry entry, size_t capacity, int card);
 
+  [[nodiscard]] double fraction() const { return fraction_.value_or(1); }
   void set_fraction(double fraction) { fraction_ = fraction; }
 
   [[nodiscard]] size_t allocated() const { return stats_.allocated_bytes[0].current; }

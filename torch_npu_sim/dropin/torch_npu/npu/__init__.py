@@ -11,6 +11,8 @@ from torch_npu_sim.npu.amp import (
     set_autocast_enabled,
 )
 from torch_npu_sim.npu.devices import (
+    _lazy_call,
+    can_device_access_peer,
     current_device,
     device,
     device_count,
@@ -27,23 +29,33 @@ from torch_npu_sim.npu.devices import (
     synchronize,
 )
 from torch_npu_sim.npu.formats import config
+from torch_npu_sim.npu.markers import mstx
 from torch_npu_sim.npu.memory import (
     empty_cache,
+    get_allocator_backend,
+    get_per_process_memory_fraction,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
+    memory_summary,
     reset_accumulated_memory_stats,
     reset_max_memory_allocated,
+    reset_max_memory_cached,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
 from torch_npu_sim.npu.options import is_jit_compile_false, set_compile_mode
 from torch_npu_sim.npu.random import (
     _generator,
+    _get_rng_state_offset,
     _is_in_bad_fork,
+    _set_rng_state_offset,
     get_rng_state,
     get_rng_state_all,
     initial_seed,
@@ -54,9 +66,12 @@ from torch_npu_sim.npu.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from torch_npu_sim.npu.sharing import ipc_collect
 from torch_npu_sim.npu.streams import (
     Event,
     Stream,
+    StreamContext,
+    SyncLaunchStream,
     current_stream,
     default_stream,
     is_current_stream_capturing,
