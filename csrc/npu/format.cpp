@@ -189,6 +189,11 @@ op::Results get_format(const op::Args& args) {
   return {static_cast<int64_t>(runtime::storage_format(on_card(args, "input")).format)};
 }
 
+op::Results storage_size(const op::Args& args) {
+  const Tensor& input = on_card(args, "input");
+  return {static_cast<int64_t>(input.storage().nbytes() / input.itemsize())};
+}
+
 op::Results empty_with_format(const op::Args& args) {
   const auto device = args["device"].toOptional<c10::Device>();
   args.require(device && device->is_privateuseone(), "expected an NPU device, but got ",
@@ -209,11 +214,8 @@ op::Results empty_with_format(const op::Args& args) {
 using Description = std::unordered_map<std::string, bool>;
 
 void describe(const Tensor& tensor, Description& description) {
-  if (!runtime::internal_formats_in_use()) {
-    return;
-  }
   const auto [format, sizes] = runtime::storage_format(tensor);
-  if (chip::is_internal(format)) {
+  if (format != chip::default_format(sizes.size())) {
     const chip::FormatInfo& info = chip::info_of(format);
     const std::string listed = c10::Join("/", sizes) + "/";
     for (const std::string& key :
@@ -244,6 +246,7 @@ const op::Kernels kKernels{
     {"npu::_npu_format_cast", format_cast},
     {"npu::npu_format_cast_", format_cast_in_place},
     {"npu::get_npu_format", get_format},
+    {"npu::get_storage_size", storage_size},
     {"npu::empty_with_format", empty_with_format},
     {"npu::unsafe_empty_with_format", empty_with_format},
 };

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 #include "chip/settings.h"
@@ -27,25 +28,24 @@ class Generator final : public c10::GeneratorImpl {
  public:
   Generator(c10::DeviceIndex card, State state)
       : GeneratorImpl(c10::Device(kNpu, card), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        seed_(state.seed),
-        offset_(state.offset) {}
+        state_(std::make_shared<Position>(state.seed, state.offset)) {}
 
-  State advance() { return {seed_, offset_.fetch_add(kOffsetPerOp)}; }
+  State advance() { return {state_->seed, state_->offset.fetch_add(kOffsetPerOp)}; }
 
   void set_current_seed(uint64_t seed) override {
-    seed_ = seed;
-    offset_ = 0;
+    state_->seed = seed;
+    state_->offset = 0;
   }
-  uint64_t current_seed() const override { return seed_; }
+  uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
-    return seed_;
+    return state_->seed;
   }
   void set_offset(uint64_t offset) override {
     TORCH_CHECK(offset % kOffsetPerOp == 0, "offset must be a multiple of 4");
-    offset_ = offset;
+    state_->offset = offset;
   }
-  uint64_t get_offset() const override { return offset_; }
+  uint64_t get_offset() const override { return state_->offset; }
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
@@ -53,25 +53,43 @@ class Generator final : public c10::GeneratorImpl {
                 " bytes, but got ", bytes.numel());
     State state{};
     std::memcpy(&state, bytes.data(), sizeof(State));
-    seed_ = state.seed;
-    offset_ = state.offset;
+    state_->seed = state.seed;
+    state_->offset = state.offset;
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const State state{seed_, offset_};
+    const State state{state_->seed, state_->offset};
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
     std::memcpy(bytes.mutable_data_ptr(), &state, sizeof(State));
     return bytes.getIntrusivePtr();
   }
 
+  // These two share the position with another generator, where the two above copy it.
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    const auto* own = dynamic_cast<const Generator*>(other.get());
+    TORCH_CHECK(own != nullptr, "Expected a NPU Generator");
+    state_ = own->state_;
+  }
+
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    auto twin = c10::make_intrusive<Generator>(device().index(), State{});
+    twin->state_ = state_;
+    return twin;
+  }
+
  protected:
   Generator* clone_impl() const override {
-    return new Generator(device().index(), {seed_, offset_});
+    return new Generator(device().index(), {state_->seed, state_->offset});
   }
 
  private:
-  std::atomic<uint64_t> seed_;
-  std::atomic<uint64_t> offset_;
+  struct Position {
+    Position(uint64_t first_seed, uint64_t first_offset) : seed(first_seed), offset(first_offset) {}
+    std::atomic<uint64_t> seed;
+    std::atomic<uint64_t> offset;
+  };
+
+  std::shared_ptr<Position> state_;
 };
 
 // The engine's own seeding takes only 32 bits, and longer than a tiny op.

@@ -116,7 +116,7 @@ def test_start_up():
         with pytest.raises(ValueError, match="unsupported setting: page_size"):
             torch.npu.memory._set_allocator_settings("page_size:1g")
 
-        torch.use_deterministic_algorithms(True)
+        torch.npu.set_deterministic_level(1)
         assert not torch.empty(2**24, device="npu").isnan().any()  # Fresh pages are zero.
         torch.utils.deterministic.fill_uninitialized_memory = True
         assert torch.empty(3, device="npu").isnan().all()
@@ -169,6 +169,41 @@ def test_the_profiler_writes_host_times_and_says_so(tmp_path, recwarn):
     assert "the host's" in trace["torch_npu_sim"]
     assert any("the host's" in str(warning.message) for warning in recwarn)
     assert not hasattr(profile, "key_averages")
+
+
+def test_raw_allocation():
+    before = torch.npu.memory_allocated(1)
+    pointer = torch.npu.caching_allocator_alloc(1024, 1)
+    assert torch.npu.memory_allocated(1) == before + 1024
+    torch.npu.caching_allocator_delete(pointer)
+    assert torch.npu.memory_allocated(1) == before
+    with pytest.raises(RuntimeError, match="invalid device pointer"):
+        torch.npu.caching_allocator_delete(pointer)
+
+
+def test_generators_can_share_a_position():
+    first, second = torch.Generator("npu").manual_seed(3), torch.Generator("npu")
+    copy = first.clone_state()
+    second.graphsafe_set_state(first.graphsafe_get_state())
+    for generator in (first, second, first):
+        assert_near(*(torch.rand(4, device="npu", generator=each) for each in (generator, copy)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def causal(score, batch, head, row, column):
+        return torch.where(row >= column, score, -torch.inf)
+
+    host = torch.randn(1, 2, 4, 16, requires_grad=True)
+    x = host.detach().npu().requires_grad_()
+    expected = nn.functional.scaled_dot_product_attention(host, host, host, is_causal=True)
+    actual = flex_attention(x, x, x, causal)
+    assert_near(actual, expected)
+    assert_near(torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), host))
+    with torch.autocast("npu"), torch.no_grad():
+        assert flex_attention(x, x, x).dtype == torch.float16
 
 
 def test_dtype_numbers():

@@ -82,6 +82,7 @@ def test_storage_is_padded_to_whole_blocks(acl_format, shape, dtype, stored):
     ):
         assert (x.shape, get_npu_format(x)) == (shape, acl_format)
         assert x.untyped_storage().nbytes() == torch.Size(stored).numel() * dtype.itemsize
+        assert torch.ops.npu.get_storage_size(x) == torch.Size(stored).numel()
         with pytest.raises(RuntimeError, match="resize a storage without base format"):
             x.untyped_storage().resize_(0)
 
@@ -116,14 +117,15 @@ def test_the_950_takes_nz_for_weights():
             npu_format_cast(x, acl_format)
 
 
-def test_a_checkpoint_keeps_the_format():
+@pytest.mark.parametrize("acl_format", [1, 29])
+def test_a_checkpoint_keeps_the_format(acl_format):
     with use_chip("Ascend310P3"):
-        weight = torch.nn.Parameter(npu_format_cast(on_card(15, 17), 29))
+        weight = torch.nn.Parameter(npu_format_cast(on_card(15, 17), acl_format))
         torch.save(weight, file := io.BytesIO())
         for device in ("npu", "cpu"):
             loaded = torch.load(io.BytesIO(file.getvalue()), map_location=device)
             assert_same(loaded, weight)
-            assert device == "cpu" or get_npu_format(loaded) == 29
+            assert device == "cpu" or get_npu_format(loaded) == acl_format
 
 
 def test_allow_internal_format():

@@ -4,6 +4,8 @@ import warnings
 from collections import OrderedDict
 from typing import Any
 
+import torch
+
 from npu_sim_tools.chips import table
 from torch_npu_sim import _C
 from torch_npu_sim.npu.devices import Device, card_index, existing_card
@@ -108,6 +110,22 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 
 def empty_cache() -> None:
     _C.empty_cache()
+
+
+_raw_blocks: dict[int, torch.UntypedStorage] = {}
+
+
+def caching_allocator_alloc(
+    size: int, device: Device = None, stream: torch.Stream | int | None = None
+) -> int:
+    block = torch.UntypedStorage(size, device=torch.device("npu", existing_card(device)))
+    _raw_blocks[block.data_ptr()] = block
+    return block.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if _raw_blocks.pop(mem_ptr, None) is None and mem_ptr != 0:
+        raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}")
 
 
 def get_allocator_backend() -> str:

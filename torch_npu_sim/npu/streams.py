@@ -66,6 +66,9 @@ class Event(_TorchEvent):
         super().record(stream)
         self._timer.record(stream)
 
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.Event {hex(self.npu_event) if self.npu_event else 'uninitialized'}>"
+
     def elapsed_time(self, end_event: _TorchEvent) -> float:
         return self._timer.elapsed_time(getattr(end_event, "_timer", end_event))
 

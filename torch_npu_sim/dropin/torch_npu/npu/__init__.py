@@ -10,6 +10,7 @@ from torch_npu_sim.npu.amp import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from torch_npu_sim.npu.determinism import set_deterministic_level
 from torch_npu_sim.npu.devices import (
     _lazy_call,
     can_device_access_peer,
@@ -31,6 +32,8 @@ from torch_npu_sim.npu.devices import (
 from torch_npu_sim.npu.formats import config
 from torch_npu_sim.npu.markers import mstx
 from torch_npu_sim.npu.memory import (
+    caching_allocator_alloc,
+    caching_allocator_delete,
     empty_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
