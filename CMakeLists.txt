@@ -75,7 +75,7 @@ function(add_extension name package)
 endfunction()
 
 add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
-              csrc/python/testing.cpp)
+              csrc/python/distributed.cpp csrc/python/testing.cpp)
 target_link_libraries(_C PRIVATE ${core_libraries} torch::python)
 
 add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)

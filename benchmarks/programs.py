@@ -109,29 +109,36 @@ def calls() -> None:
         print(f"{make.__name__:28} {small:6.2f} {large:6.2f}")
 
 
-def all_reduce_rank(rank: int, store: str) -> None:
+def collectives_rank(rank: int, store: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    torch.npu.set_device(rank)
     dist.init_process_group("cpu:gloo,npu:hccl", f"file://{store}", rank=rank, world_size=2)
-    ratios = []
-    for size, repeats in ((SMALL, 200), (LARGE, 2)):
-        # Both ranks must make the same calls, so the counts are fixed.
-        tensors = {device: torch.zeros(size, device=device) for device in ("cpu", "npu")}
-        best = dict.fromkeys(tensors, float("inf"))
-        for device in list(tensors) * 10:
-            start = time.perf_counter()
-            for _ in range(repeats):
-                dist.all_reduce(tensors[device])
-            best[device] = min(best[device], time.perf_counter() - start)
-        ratios.append(best["npu"] / best["cpu"])
-    if rank == 0:
-        print(f"{'all_reduce, two ranks':28} {ratios[0]:6.2f} {ratios[1]:6.2f}")
+    for name, collective in {
+        "all_reduce": lambda x, _: dist.all_reduce(x),
+        "all_gather": lambda x, parts: dist.all_gather(parts, x),
+    }.items():
+        ratios = []
+        for size, repeats in ((SMALL, 200), (LARGE, 2)):
+            # Both ranks must make the same calls, so the counts are fixed.
+            tensors = {d: [torch.zeros(size, device=d) for _ in range(3)] for d in ("cpu", "npu")}
+            best = dict.fromkeys(tensors, float("inf"))
+            for device in list(tensors) * 10:
+                x, *parts = tensors[device]
+                start = time.perf_counter()
+                for _ in range(repeats):
+                    collective(x, parts)
+                best[device] = min(best[device], time.perf_counter() - start)
+            ratios.append(best["npu"] / best["cpu"])
+        if rank == 0:
+            print(f"{name + ', two ranks':28} {ratios[0]:6.2f} {ratios[1]:6.2f}")
     dist.destroy_process_group()
 
 
 def collectives() -> None:
+    os.environ["NPU_SIM_DEVICES"] = "2"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(all_reduce_rank, (f"{folder}/store",), nprocs=2)
+        torch.multiprocessing.spawn(collectives_rank, (f"{folder}/store",), nprocs=2)
 
 
 def startup() -> None:

@@ -1,4 +1,4 @@
-"""Sums a number over the cards. docs/drop_in.md shows how to launch it."""
+"""Sums a number over the cards. docs/distributed.md shows how to launch it."""
 
 import os
 

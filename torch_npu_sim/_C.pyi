@@ -1,12 +1,41 @@
 import enum
 from collections.abc import Callable
+from datetime import timedelta
 from typing import TypeAlias
 
 import torch
+from torch._C._distributed_c10d import AllgatherOptions, ReduceScatterOptions, Store, Work
 
 from npu_sim_tools._native import Chip
 
 Line: TypeAlias = tuple[str, int] | None
+
+class ProcessGroupHCCL:
+    class Options:
+        _timeout: timedelta
+        op_timeout: timedelta
+        is_high_priority_stream: bool
+        global_ranks_in_group: list[int]
+        hccl_config: dict[str, int | str]
+        group_id: str
+
+    def __init__(self, store: Store, rank: int, size: int, options: Options, /) -> None: ...
+    def _get_sequence_number_for_group(self) -> int: ...
+    def abort_hccl_comm(self, reason: str, /) -> None: ...
+    def all_gather_into_tensor_uneven(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_split_sizes: list[int] = ...,
+        opts: AllgatherOptions = ...,
+    ) -> Work: ...
+    def reduce_scatter_tensor_uneven(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        input_split_sizes: list[int] = ...,
+        opts: ReduceScatterOptions = ...,
+    ) -> Work: ...
 
 class Rules:
     chip: Chip
@@ -67,7 +96,6 @@ def borrow_host_memory(device: torch.Tensor, host: torch.Tensor, /) -> None: ...
 def allow_internal_formats(allowed: bool, /) -> None: ...
 def take_high_water_mark(card: int, /) -> int: ...
 def host_alias(tensor: torch.Tensor, /) -> torch.Tensor: ...
-def make_hccl_backend(gloo: object, /) -> object: ...
 def start_tracing(
     sink: Callable[[Event, Line, Line, int, bool], bool], owner_of: Callable[[str], Owner], /
 ) -> None: ...

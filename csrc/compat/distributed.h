@@ -29,19 +29,18 @@ bool is_async(const auto& options) {
   return true;
 }
 
-// A backend whose options are those of the Gloo backend beneath it.
-class BackendOnGloo : public c10d::Backend {
+// Before torch 2.9, a process group cannot ask its backend for these.
+class BackendWithOptions : public c10d::Backend {
  public:
-  explicit BackendOnGloo(c10::intrusive_ptr<Backend> gloo)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
+  BackendWithOptions(int rank, int size, c10::intrusive_ptr<Options> own)
+      : Backend(rank, size), options(std::move(own)) {}
 
 #if !NPU_SIM_TORCH_BEFORE(2, 9)
-  c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
-  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options; }
+  void setTimeout(std::chrono::milliseconds timeout) override { options->timeout = timeout; }
 #endif
 
- protected:
-  c10::intrusive_ptr<Backend> gloo_;
+  const c10::intrusive_ptr<Options> options;
 };
 
 }  // namespace npu_sim::compat

@@ -38,18 +38,46 @@ Tensor combine(int64_t op, Tensor out, const Tensor& a, const Tensor& b) {
 }
 
 // In the order of the ranks, so that all get the same bits.
-op::Results reduce(const op::Args& args) {
-  const Tensor& output = args.tensor("self");
-  const Tensors parts = args["parts"].toTensorVector();
+void fold(int64_t op, const Tensor& output, const Tensors& parts) {
   const Tensor running = parts.size() > 2 ? output.new_empty(output.sizes()) : output;
   Tensor total = parts[0];
   for (size_t i = 1; i < parts.size(); ++i) {
-    total = combine(args.integer("op"), i + 1 == parts.size() ? output : running, total, parts[i]);
+    total = combine(op, i + 1 == parts.size() ? output : running, total, parts[i]);
   }
   output.copy_(total);
-  if (args.integer("op") == ReduceOp::AVG) {
-    output.div_(std::ssize(parts));
+}
+
+// The CPU has no arithmetic on uint64. As int64 it has the same sums and products, and with the
+// top bit flipped the same order.
+void fold_unsigned(int64_t op, const Tensor& output, Tensors parts) {
+  const int64_t flip = op == ReduceOp::MIN || op == ReduceOp::MAX ? INT64_MIN : 0;
+  for (Tensor& part : parts) {
+    part = part.view(at::kLong).bitwise_xor(flip);
   }
+  fold(op, output.view(at::kLong), parts);
+  output.view(at::kLong).bitwise_xor_(flip);
+}
+
+op::Results reduce(const op::Args& args) {
+  const Tensor& output = args.tensor("self");
+  const int64_t op = args.integer("op");
+  const double factor = args.real("factor");
+  Tensors parts = args["parts"].toTensorVector();
+  Tensor total = output;
+  // Bytes are reduced as int32, which only an average can tell.
+  if (op == ReduceOp::AVG && (output.dtype() == at::kByte || output.dtype() == at::kBool)) {
+    total = output.new_empty(output.sizes(), at::kInt);
+    std::ranges::transform(parts, parts.begin(), [](const Tensor& x) { return x.to(at::kInt); });
+  }
+  total.dtype() == at::kUInt64 ? fold_unsigned(op, total, parts) : fold(op, total, parts);
+  if (op == ReduceOp::PREMUL_SUM) {
+    total.mul_(factor);
+  } else if (op == ReduceOp::AVG && at::isIntegralType(total.scalar_type(), true)) {
+    total.div_(static_cast<int64_t>(factor), "trunc");
+  } else if (op == ReduceOp::AVG) {
+    total.div_(factor);
+  }
+  output.copy_(total);
   return {};
 }
 
@@ -61,9 +89,9 @@ const op::Setup kSetup([] {
   exchange_op =
       new op::Spec(define_op("npu_sim::exchange(Tensor[] sent, Tensor(a!)[] received) -> ()"),
                    nullptr, "c10d::exchange");
-  reduce_op =
-      new op::Spec(define_op("npu_sim::all_reduce(Tensor(a!) self, Tensor[] parts, int op) -> ()"),
-                   reduce, "c10d::all_reduce");
+  reduce_op = new op::Spec(
+      define_op("npu_sim::all_reduce(Tensor(a!) self, Tensor[] parts, int op, float factor) -> ()"),
+      reduce, "c10d::all_reduce");
 });
 
 }  // namespace
@@ -77,8 +105,10 @@ void Collective::add_exchange(Exchange exchange, const Tensors& sent, const Tens
                       });
 }
 
-void Collective::add_reduction(const Tensor& output, const Tensors& parts, const ReduceOp& op) {
-  steps_.emplace_back(*reduce_op, c10::Stack{output, parts, static_cast<int64_t>(op.op_)}, reduce);
+void Collective::add_reduction(const Tensor& output, const Tensors& parts, ReduceOp::RedOpType op,
+                               double factor) {
+  steps_.emplace_back(*reduce_op, c10::Stack{output, parts, static_cast<int64_t>(op), factor},
+                      reduce);
 }
 
 WorkPtr Collective::submit(runtime::Queue& queue, bool async) {
@@ -96,12 +126,41 @@ WorkPtr Collective::submit(runtime::Queue& queue, bool async) {
       step.launch.run(step.kernel);
     }
   };
-  const auto finish = [self](const std::exception_ptr& error) {
-    error ? self->future_->setError(error) : self->future_->markCompleted(self->results_);
-    self->finish(error);
-  };
-  queue.submit({run, finish}, /*waits=*/!async);
+  queue.submit({run, [self](const std::exception_ptr& error) { self->complete(error); }},
+               /*waits=*/!async);
   return self;
+}
+
+WorkPtr Collective::follow(const std::vector<WorkPtr>& parts) {
+  const auto self = c10::intrusive_ptr<Collective>::reclaim_copy(this);
+  struct Progress {
+    std::mutex mutex;
+    size_t unfinished = 0;
+    std::exception_ptr error;
+  };
+  const auto progress = std::make_shared<Progress>();
+  progress->unfinished = parts.size();
+  if (parts.empty()) {
+    complete(nullptr);
+  }
+  for (const WorkPtr& part : parts) {
+    // Not by getFuture(), which would take the part's error as reported.
+    dynamic_cast<Collective&>(*part).future_->addCallback(
+        [self, progress](c10::ivalue::Future& future) {
+          std::unique_lock lock(progress->mutex);
+          progress->error = progress->error ? progress->error : future.exception_ptr();
+          if (--progress->unfinished == 0) {
+            lock.unlock();
+            self->complete(progress->error);
+          }
+        });
+  }
+  return self;
+}
+
+void Collective::complete(const std::exception_ptr& error) {
+  error ? future_->setError(error) : future_->markCompleted(results_);
+  finish(error);
 }
 
 bool Collective::wait(std::chrono::milliseconds timeout) {

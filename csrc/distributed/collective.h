@@ -20,9 +20,14 @@ class Collective final : public c10d::Work {
   void add_exchange(Exchange exchange, const Tensors& sent, const Tensors& received);
 
   // `parts` may include `output`, and host tensors that an earlier exchange fills.
-  void add_reduction(const at::Tensor& output, const Tensors& parts, const c10d::ReduceOp& op);
+  // AVG divides their sum by `factor`, and PREMUL_SUM multiplies it.
+  void add_reduction(const at::Tensor& output, const Tensors& parts, c10d::ReduceOp::RedOpType op,
+                     double factor = 1);
 
   WorkPtr submit(runtime::Queue& queue, bool async);
+
+  // In place of submit(): this finishes when all of `parts` have, with their first error.
+  WorkPtr follow(const std::vector<WorkPtr>& parts);
 
   bool wait(std::chrono::milliseconds timeout) override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
@@ -39,6 +44,8 @@ class Collective final : public c10d::Work {
     launch::Launch launch;
     op::Kernel kernel;
   };
+
+  void complete(const std::exception_ptr& error);
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   Tensors results_;

@@ -14,8 +14,8 @@ using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 // Goes ahead of a tensor, or holds it if it is small.
 struct Header {
   Header() = default;
-  Header(const std::string& what, const Tensor& tensor)
-      : count(tensor.numel()), dtype(tensor.scalar_type()) {
+  Header(const std::string& what, const Tensor& tensor, Seat sender)
+      : seat(sender), count(tensor.numel()), dtype(tensor.scalar_type()) {
     what.copy(purpose.data(), purpose.size() - 1);
   }
 
@@ -35,6 +35,7 @@ struct Header {
 
   alignas(16) std::array<char, 2048> small{};
   std::array<char, 96> purpose{};
+  Seat seat;
   int64_t count = 0;
   at::ScalarType dtype = at::kByte;
 };
@@ -57,14 +58,14 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
   };
   const auto wait = [&](c10d::Work& work) {
     const runtime::Queue::Waiting waiting;
-    work.wait(std::max(timeout, kNoTimeout));
+    work.wait(timeout);
   };
 
   for (size_t i = 0; i < received.size(); ++i) {
     headers[i] = peers[i] == rank ? nullptr : receive(incoming[i].bytes(), peers[i]);
   }
   for (size_t i = 0; i < sent.size(); ++i) {
-    Header& header = outgoing[i] = {purpose, sent[i]};
+    Header& header = outgoing[i] = {purpose, sent[i], seat};
     if (peers[i] == rank) {
       continue;
     }
@@ -80,15 +81,17 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
   // A message that is not the one expected is still taken, so that its sender can go on.
   std::string disagreement;
   std::vector<std::pair<Tensor, Tensor>> copies;
+  std::vector seats{seat};
   int sender = rank;
   for (size_t i = 0; i < received.size(); ++i) {
     const bool is_own = peers[i] == rank;
     if (!is_own) {
       wait(*headers[i]);
+      seats.push_back(incoming[i].seat);
     }
     sender = is_own ? rank : headers[i]->sourceRank();
     Header& header = is_own ? outgoing[i] : incoming[i];
-    const Header expected(purpose, received[i]);
+    const Header expected(purpose, received[i], seat);
     const bool agrees = header.agrees_with(expected);
     Tensor values = is_own ? sent[i] : Tensor();
     if (!is_own && header.holds_tensor()) {
@@ -109,8 +112,10 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
   for (const auto& work : rest) {
     wait(*work);
   }
+  check_seats(seats);
   TORCH_CHECK(disagreement.empty(), "hccl: mismatch between ranks: ", disagreement,
-              ". Every rank must make the same call, with the same size and dtype.");
+              ". Every rank must make the same call, with the same size and dtype. (EI0005: The "
+              "arguments for collective communication are inconsistent between ranks)");
   for (const auto& [place, values] : copies) {
     place.copy_(values.reshape(place.sizes()));
   }

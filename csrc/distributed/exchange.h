@@ -3,6 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "distributed/seat.h"
+
 namespace npu_sim::distributed {
 
 inline constexpr int kAnyRank = -1;
@@ -13,6 +15,7 @@ struct Exchange {
   std::vector<int> peers;
   int tag;
   std::chrono::milliseconds timeout;
+  Seat seat;
 
   // Each list is empty or has a host tensor for each peer. Returns the last sender.
   [[nodiscard]] int run(c10d::Backend& gloo, at::TensorList sent, at::TensorList received) const;

@@ -3,9 +3,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "distributed/hccl.h"
 #include "host/alias.h"
 #include "launch/install.h"
+#include "python/distributed.h"
 #include "python/testing.h"
 #include "python/trace.h"
 #include "runtime/device.h"
@@ -142,13 +142,7 @@ PYBIND11_MODULE(_C, module) {
   bind_trace(module);
   def(module, "host_alias",
       [](const at::Tensor& tensor) { return host::alias(tensor, /*written=*/false); });
-  module.def("make_hccl_backend", distributed::make_hccl_backend);
-  py::module_::import("atexit").attr("register")(py::cpp_function([] {
-    const py::gil_scoped_release unlocked;
-    if (!runtime::in_bad_fork()) {
-      distributed::finish_collectives();
-    }
-  }));
+  bind_distributed(module);
   bind_testing(module);
 }
 

@@ -113,6 +113,7 @@ def test_child_processes_and_ranks_are_included(tmp_path):
 
         def work(rank):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            torch.npu.set_device(rank)
             dist.init_process_group("hccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
             weight, scaler = torch.ones(1).npu().requires_grad_(), torch.amp.GradScaler("npu")
             scaler.scale(weight).backward()
@@ -136,7 +137,7 @@ def test_child_processes_and_ranks_are_included(tmp_path):
             torch.zeros(1).npu().reciprocal()
             multiprocessing.get_context("fork").Process(target=forked_too_late).start()
         """
-    text, data = check(tmp_path, source, "--soc=910A", status=1)
+    text, data = check(tmp_path, source, "--soc=910A", "--devices=2", status=1)
     assert "Cannot re-initialize NPU in forked subprocess" in text
     found = {f["op"]: f["count"] for f in data["runs"][0]["findings"]}
     assert found == {"reciprocal": 1, "GradScaler.update": 2, "log": 10}

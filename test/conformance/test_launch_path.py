@@ -78,7 +78,7 @@ def test_collectives_are_launched(monkeypatch):
         for work in (
             dist.all_reduce,
             lambda x: dist.broadcast(x, 0),
-            lambda x: dist.gather(x, [x]),
+            lambda x: dist.all_gather([x], x),
         ):
             with blocked(), pytest.raises(RuntimeError, match="blocked"):
                 work(x)

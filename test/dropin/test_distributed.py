@@ -9,7 +9,7 @@ import pytest
 from support import npu_sim, run, run_code
 
 RANKS = Path(__file__).with_name("ranks")
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NPU_SIM_DEVICES": "2"}
 
 
 @pytest.fixture
@@ -26,6 +26,12 @@ def torchrun(port, *arguments):
 @pytest.mark.parametrize("script", ["collectives.py", "training.py"])
 def test_two_ranks(script, port):
     assert torchrun(port, "--nproc-per-node=npu", RANKS / script).count("finished") == 2
+
+
+def test_what_torch_npu_refuses_and_adds(tmp_path):
+    environment = {**LOOPBACK, "GLOO_SOCKET_IFNAME": ""}  # One machine needs no such setting.
+    done = run(RANKS / "as_torch_npu.py", tmp_path / "store", env=environment)
+    assert done.stdout.count("finished") == 2
 
 
 def test_three_ranks_however_they_wait(port):
@@ -55,6 +61,7 @@ def test_a_dead_rank_gives_the_others_an_error(port):
         import os, signal, pytest
         import torch.distributed as dist
         rank = int(os.fork() == 0)
+        torch.npu.set_device(rank)
         dist.init_process_group("hccl", "tcp://127.0.0.1:{port}", rank=rank, world_size=2)
         dist.barrier()
         if rank == 1:

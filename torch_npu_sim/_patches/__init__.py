@@ -1,11 +1,19 @@
 """Every patch that we make to torch. Those in cuda_to_npu wait for `transfer_to_npu`."""
 
-from torch_npu_sim._patches import backward, core, flex_attention, sharded_scaler, vendor_defaults
+from torch_npu_sim._patches import (
+    backward,
+    core,
+    distributed,
+    flex_attention,
+    sharded_scaler,
+    vendor_defaults,
+)
 
 
 def patch_torch() -> None:
     core.patch()
     flex_attention.patch()
     backward.patch()
+    distributed.patch()
     sharded_scaler.patch()
     vendor_defaults.patch()

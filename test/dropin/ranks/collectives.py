@@ -64,7 +64,7 @@ def test_point_to_point():
     if rank == 0:
         dist.send(mine(), 1)
     else:
-        assert (dist.recv(x.zero_()), x.tolist()) == (0, [1, 2])
+        assert (dist.recv(x.zero_(), 0), x.tolist()) == (0, [1, 2])
 
 
 def test_objects_and_groups():

@@ -29,7 +29,8 @@ def calls(inputs):
 
     def reductions(op, total):
         yield lambda **k: dist.all_reduce(x, op, **k), (x := own.npu()), total
-        yield lambda **k: dist.reduce(x, 1, op, **k), (x := own.npu()), total if rank == 1 else own
+        left = own / WORLD if op == dist.ReduceOp.AVG else own  # torch_npu divides on every rank.
+        yield lambda **k: dist.reduce(x, 1, op, **k), (x := own.npu()), total if rank == 1 else left
         x = empty(own[0])
         yield lambda **k: dist.reduce_scatter(x, list(own.npu()), op, **k), x, total[rank]
         x = empty(own[0])

@@ -15,6 +15,7 @@ for _ in range(int(sys.argv[1])):
     folder = tempfile.mkdtemp(dir=sys.argv[2])
     for rank in range(2):
         if os.fork() == 0:
+            torch.npu.set_device(rank)
             dist.init_process_group("hccl", f"file://{folder}/store", rank=rank, world_size=2)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).npu())
             model(torch.ones(2, 4).npu()).sum().backward()

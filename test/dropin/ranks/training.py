@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group(*sys.argv[1:])
@@ -41,6 +43,20 @@ for parallelise, norm in ((distributed_data_parallel, nn.BatchNorm1d), (sharded,
     for got, wanted in zip(model.state_dict().values(), host.state_dict().values(), strict=True):
         whole = got.full_tensor() if hasattr(got, "full_tensor") else got
         torch.testing.assert_close(whole.cpu(), wanted)
+host = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 3))
+split, staged = copy.deepcopy(host).npu(), copy.deepcopy(host).npu()
+host(batch).square().mean().backward()
+mesh = dist.init_device_mesh("npu", (2,))
+parallelize_module(split, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+split(batch.npu()).square().mean().backward()
+for got, wanted in zip(split.parameters(), host.parameters(), strict=True):
+    torch.testing.assert_close(got.grad.full_tensor().cpu(), wanted.grad)
+part = [slice(2), slice(2, None)][dist.get_rank()]
+stage = PipelineStage(staged[part], dist.get_rank(), 2, share.device)
+schedule = Schedule1F1B(stage, 4, nn.functional.mse_loss)
+schedule.step(batch.npu()) if stage.is_first else schedule.step(target=torch.zeros(8, 3).npu())
+for got, wanted in zip(staged[part].parameters(), host[part].parameters(), strict=True):
+    torch.testing.assert_close(got.grad.cpu(), wanted.grad)
 # A model too large for one card is built without memory, and initialised once it is sharded.
 layer = fully_shard(nn.Linear(4, 4, device="meta")).to_empty(device="npu")
 layer.reset_parameters()

@@ -6,7 +6,7 @@ from torch_npu_sim._not_simulated import missing_attribute
 from torch_npu_sim.npu.dtypes import DType
 from torch_npu_sim.npu.formats import Format, get_npu_format  # noqa: F401
 
-from . import contrib, multiprocessing, npu, optim, profiler, utils  # noqa: F401
+from . import _C, contrib, distributed, multiprocessing, npu, optim, profiler, utils  # noqa: F401
 from .version import __version__  # noqa: F401
 
 

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace npu_sim::python {
+
+void bind_distributed(pybind11::module_& module);
+
+}  // namespace npu_sim::python
