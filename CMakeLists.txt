@@ -3,6 +3,8 @@ project(torch_npu_sim LANGUAGES CXX)
 
 set(TORCH_DIR "" CACHE PATH "The torch package to build against; by default, that of Python_EXECUTABLE")
 set(NPU_SIM_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
+set(PYBIND11_HEADERS "" CACHE PATH "Where to look for pybind11, if the one beside torch does not fit it")
+option(NPU_SIM_OPTIMIZE "Optimise the code that uses torch; without, it compiles sooner" ON)
 option(NPU_SIM_BUILD_TESTS "Build the GoogleTest suite" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -16,6 +18,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
+if(NOT NPU_SIM_OPTIMIZE)
+  target_compile_options(torch::headers INTERFACE -O0)
+endif()
 
 add_compile_options(-O2 -fno-plt -Wall -Wextra -Wno-missing-field-initializers)
 # Warnings name their source file, which should not be a path on the machine that built it.
@@ -76,10 +81,10 @@ endfunction()
 
 add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
               csrc/python/distributed.cpp csrc/python/testing.cpp)
-target_link_libraries(_C PRIVATE ${core_libraries} torch::python)
+target_link_libraries(_C PRIVATE torch::python ${core_libraries})
 
 add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)
-target_link_libraries(_native PRIVATE chip torch::headers)
+target_link_libraries(_native PRIVATE chip torch::pybind11)
 target_compile_definitions(_native PRIVATE NPU_SIM_TORCH_VERSION="${TORCH_VERSION}")
 
 # Libraries ask for torch_npu's version, which follows torch's.

@@ -30,9 +30,16 @@ if(NOT openmp_runtime)
 endif()
 
 add_library(torch::cpu INTERFACE IMPORTED)
-target_compile_options(torch::cpu INTERFACE -fopenmp)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  target_compile_options(torch::cpu INTERFACE
+                         "SHELL:-Xclang -include -Xclang compat/clang_parallel.h")
+else()
+  target_compile_options(torch::cpu INTERFACE -fopenmp)
+endif()
 target_link_libraries(torch::cpu INTERFACE torch::headers "${TORCH_DIR}/lib/libc10.so"
                       "${TORCH_DIR}/lib/libtorch_cpu.so" ${openmp_runtime})
 
+include(${CMAKE_CURRENT_LIST_DIR}/pybind11.cmake)
 add_library(torch::python INTERFACE IMPORTED)
-target_link_libraries(torch::python INTERFACE torch::cpu "${TORCH_DIR}/lib/libtorch_python.so")
+target_link_libraries(torch::python INTERFACE torch::pybind11 torch::cpu
+                      "${TORCH_DIR}/lib/libtorch_python.so")

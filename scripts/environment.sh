@@ -17,7 +17,18 @@ has_module torch || pip install --quiet "${NPU_SIM_TORCH:-torch==2.13.0}"
 install_project() {
   echo "Building torch_npu_sim in $venv"
   rm -rf build/lib.*
+  # Such as the pybind11 that conda's torch was built with.
+  local requirements
+  requirements=$(python -c 'from setuptools.build_meta import get_requires_for_build_wheel as get
+print("", *get())' | tail -n1)
+  # shellcheck disable=SC2086
+  pip install --quiet pip $requirements
   pip install --quiet --no-build-isolation .
+}
+
+run_pytest() {
+  # Threads that spin while they wait would take the cores of the other workers.
+  OMP_WAIT_POLICY=passive pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"
 }
 
 install_from_debian() {

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from npu_sim_tools import _native, activation
+from torch_npu_sim import _compat
 from torch_npu_sim._import_order import warn_if_imported_late
 from torch_npu_sim._not_simulated import MissingModuleFinder
 
@@ -64,6 +65,7 @@ def _import_device_module() -> ModuleType:
 def register() -> None:
     """The entry point that torch calls under `npu-sim run`; importing the package calls it too."""
     _check_environment()
+    _compat.warn_if_untested()
     wants_transfer = _wants_transfer()
     from torch_npu_sim import _distributed, _patches
     from torch_npu_sim.npu.versions import describe_cann_version

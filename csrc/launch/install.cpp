@@ -152,6 +152,13 @@ void install_fallbacks() {
                                    kOwner));
   keep(dispatcher.registerFallback(DispatchKey::AutocastPrivateUse1,
                                    c10::KernelFunction::makeFallthrough(), kOwner));
+  // Ops with no autograd kernel, such as collectives, need this. Torch 2.7 leaves it to the
+  // backend.
+  if (!dispatcher.hasBackendFallbackForDispatchKey(DispatchKey::AutogradPrivateUse1)) {
+    static auto* const library =
+        new torch::Library(torch::Library::IMPL, "_", DispatchKey::AutogradPrivateUse1, kOwner, 0);
+    library->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+  }
   for (const DispatchKey key :
        {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
         DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {

@@ -1,6 +1,7 @@
 #include "npu/gradient.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "launch/entry.h"

@@ -96,8 +96,9 @@ def test_real_torch_npu_is_not_shared(tmp_path):
 
 
 def test_other_torch_gives_an_import_error():
-    done = run_code("torch.__version__ = '2.9.1'; import torch_npu_sim", "import torch\n", status=1)
-    assert "ImportError: torch_npu_sim was built for torch 2.1" in done.stderr
+    done = run_code("torch.__version__ = '2.6.0'; import torch_npu_sim", "import torch\n", status=1)
+    built_for = torch.__version__.partition("+")[0]
+    assert f"ImportError: torch_npu_sim was built for torch {built_for}," in done.stderr
 
 
 def test_settings_without_effect_are_stored():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from support import assert_near, assert_same, npu, run_code
+from support import assert_near, assert_same, needs_torch, npu, run_code
 from support.opinfo import tensors_in
 from torch_npu_sim import use_chip
 
@@ -39,13 +39,19 @@ def test_dtype_lists(chip, call, aclnn, refused, accepted):
 
 @pytest.mark.parametrize("chip", ["A2", "950"])
 def test_what_the_chip_runs_and_the_cpu_does_not(chip):
-    half = torch.full((2, 2), 300.0).half().npu()
     with use_chip(chip):
         assert_same(torch.histc(npu([0, 1, 1], torch.int64), 2, 0, 1), torch.tensor([1, 2]))
         assert_same(npu([True, False], torch.bool).abs(), torch.tensor([True, False]))
         assert (npu([1, 0], torch.bool) // npu([1, 1], torch.bool)).tolist() == [True, False]
         assert_same(npu([3, -4], torch.int32).frac(), torch.tensor([0, 0]).int())
         assert_same(F.hardsigmoid(npu([-5, 5], torch.int32)), torch.tensor([0, 1]).int())
+
+
+@needs_torch("2.8")
+@pytest.mark.parametrize("chip", ["A2", "950"])
+def test_products_with_a_wider_result(chip):
+    half = torch.full((2, 2), 300.0).half().npu()
+    with use_chip(chip):
         for product, expected in (
             (torch.mm(half, half, torch.float32), 180000),
             (torch.bmm(half[None], half[None], torch.float32)[0], 180000),

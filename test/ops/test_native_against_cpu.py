@@ -144,7 +144,19 @@ def strides(tensor, only_meaningful):
     return [step for size, step in pairs if not only_meaningful or (size > 1 and tensor.numel())]
 
 
+# An older torch's CPU kernel drops a NaN that is clamp's only bound, though clamp_min keeps it.
+CPU_DROPS_LONE_NAN_BOUND = not torch.ones(1).clamp(float("nan")).isnan()
+
+
+def cpu_is_wrong(function, args):
+    bounds = [str(bound) for bound in args[1:] if not torch.is_tensor(bound)]
+    lone_nan = function.__name__ in ("clamp", "clamp_") and sorted(bounds) == ["None", "nan"]
+    return lone_nan and CPU_DROPS_LONE_NAN_BOUND
+
+
 def check_call(function, args, kwargs):
+    if cpu_is_wrong(function, args):
+        return None
     on_device = to_device((args, kwargs))
     expected = outcome(function, args, kwargs)
     fallbacks = _C.cpu_kernel_calls()
@@ -159,6 +171,7 @@ def check_call(function, args, kwargs):
     )
     # The CPU has no kernel for odd dtypes, but lets empty and 0-dim tensors of them through.
     odd = args[0].dtype in ODD_DTYPES and not function.__name__.startswith("is")
+    odd |= args[0].dtype == torch.bool and function.__name__.startswith("arg")
     if not (odd or args[0].dtype == torch.float8_e5m2 or (len(args) == 1 and mismatched_out)):
         assert _C.cpu_kernel_calls() == fallbacks
     for got, wanted in zip(actual, expected, strict=True):

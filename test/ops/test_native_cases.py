@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from support import FLOATS, INF, NAN, assert_same, npu
+from support import FLOATS, INF, NAN, assert_same, needs_torch, npu
 
 pytestmark = pytest.mark.usefixtures("lenient")
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -196,7 +196,7 @@ def test_out_may_be_an_input_but_not_overlap_one():
         lambda x: x.max(),
         lambda x: x.min(1).values,
         lambda x: x.amax((0, 1)),
-        lambda x: x.aminmax(dim=0).min,
+        pytest.param(lambda x: x.aminmax(dim=0).min, marks=needs_torch("2.12")),
         lambda x: torch.maximum(x, x.flip(0)),
         lambda x: torch.fmin(x, x[0]),
         lambda x: x.clamp(-1, 1),

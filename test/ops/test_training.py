@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_npu_sim
-from support import INF, assert_near, assert_same, npu, run_code
+from support import INF, assert_near, assert_same, needs_torch, npu, run_code
 from support.opinfo import tensors_in
 
 
@@ -131,7 +131,7 @@ def test_checkpoints_keep_views(zipped, tmp_path):
     file = tmp_path / "state.pt"
     torch.save([base, base[2:].view(2, 2).t()], file, _use_new_zipfile_serialization=zipped)
     for location, device in ((None, "npu:1"), ("npu", "npu:0"), ({"npu:1": "cpu"}, "cpu")):
-        whole, part = torch.load(file, map_location=location, weights_only=True)
+        whole, part = torch.load(file, map_location=location, weights_only=zipped)
         whole.neg_()
         assert (str(part.device), part.tolist()) == (device, [[-2, -4], [-3, -5]])
     check = f"assert torch.load({str(file)!r}, map_location='cpu')[1].sum() == 14"
@@ -158,7 +158,10 @@ def extreme(x):
     return x.exp().sqrt(), x.isfinite(), x.isinf(), (x * 6000).max(0).values
 
 
-@pytest.mark.parametrize("chip", ["Ascend910A", "Ascend950"])
+# An older compiler splits isfinite into steps, of which abs saturates the Inf.
+@pytest.mark.parametrize(
+    "chip", [pytest.param("Ascend910A", marks=needs_torch("2.10")), "Ascend950"]
+)
 def test_compile_gives_eager_results(chip):
     torch.compiler.reset()
     results = []

@@ -12,6 +12,7 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 TORCH = importlib.metadata.version("torch")
+RELEASE = TORCH.partition("+")[0]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "NPU_SIM" not in name}
 
 
@@ -26,7 +27,7 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
     call(sys.executable, "-m", "venv", "my venv")
     python = tmp_path / "my venv/bin/python"
     pip = [python, "-m", "pip"]
-    call(*pip, "install", "--upgrade", installer, f"torch=={TORCH.partition('+')[0]}")
+    call(*pip, "install", "--upgrade", "--no-compile", installer, f"torch=={RELEASE}")
     call("git", "clone", ROOT, "clone")
     target = f"git+file://{tmp_path}/clone"
     if source == "sdist":
@@ -37,7 +38,7 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
         target = "./clone"
     elif source == "wheel":
         call(*pip, "wheel", "--no-deps", "./clone")
-        (target,) = tmp_path.glob("*.whl")
+        (target,) = tmp_path.glob(f"torch_npu_sim-*+torch{RELEASE}-*.whl")
     if installer == "uv":
         call(*pip, "install", "setuptools>=77", "cmake", "ninja")
         call(python, "-m", "uv", "pip", "install", "--no-build-isolation", "--no-cache", target)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.func import grad, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
-from support import assert_same, run_code
+from support import assert_same, needs_torch, run_code
 
 
 class FailsInBackward(torch.autograd.Function):
@@ -63,6 +63,7 @@ def test_a_failed_backward_lets_go_of_its_graph():
     assert alive() is None
 
 
+@needs_torch("2.13")
 def test_backward_stays_on_this_thread_after_the_compiler_patches_it():
     with torch.compiler._patch_engine_backward():
         pass
@@ -96,7 +97,7 @@ def test_torchs_names_may_be_aliased_to_ours(monkeypatch):
     assert isinstance(event, torch.Event)
     assert event.query()
     x = torch.FloatTensor([[3]])
-    assert torch.accelerator.memory_allocated() > 0
+    assert getattr(torch.accelerator, "memory_allocated", torch.npu.memory_allocated)() > 0
     with torch.autocast():
         assert_same(torch.amp.GradScaler(2).scale(x @ x), torch.tensor([[18]]).half())
 

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -13,6 +14,10 @@ ROOT = Path(__file__).resolve().parents[2]
 INF, NAN = float("inf"), float("nan")
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+
+
+def needs_torch(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 
 
 def npu(values, dtype=torch.float16, device="npu"):

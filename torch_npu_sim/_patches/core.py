@@ -1,5 +1,6 @@
 """The small patches. test/runtime/test_compat.py says when one can go."""
 
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,7 @@ from torch.multiprocessing import reductions
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 from torch_npu_sim import _C, _compat
+from torch_npu_sim._patches.on_import import on_import
 from torch_npu_sim.npu.sharing import reduce_tensor
 from torch_npu_sim.npu.utils import is_support_inf_nan
 
@@ -60,6 +62,11 @@ class _NoInductor(metaclass=_RefusesInductor):
     """Stands in for each class that Inductor asks a device for."""
 
 
+def _register_with_inductor(cpu_overrides: ModuleType) -> None:
+    # Older versions look these up first, and would fail with a bare KeyError.
+    cpu_overrides.register_device_op_overrides("npu", _NoInductor)
+
+
 def patch() -> None:
     # Programs for torch_npu ask for the mode by this name.
     torch.utils.is_support_inf_nan = is_support_inf_nan  # type: ignore[attr-defined]
@@ -74,3 +81,4 @@ def patch() -> None:
         c10d._new_process_group_helper = _new_process_group_with_default
     for name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
         setattr(torch.get_device_module("npu"), name, _NoInductor)
+    on_import("torch._inductor.codegen.cpu_device_op_overrides", _register_with_inductor)

@@ -27,7 +27,8 @@ def _register_autocast(module: ModuleType) -> None:
             with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
                 return op(*cast, *args[operands:], **kwargs)
 
-        op.py_impl(_AUTOCAST)(cast_and_run)
+        if _AUTOCAST not in op.py_kernels:  # A newer torch has its own.
+            op.py_impl(_AUTOCAST)(cast_and_run)
 
     register(module.flex_attention, operands=3)
     register(module.flex_attention_backward, operands=0)
