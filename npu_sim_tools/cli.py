@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from npu_sim_tools import _native, activation, chips, programs
+from npu_sim_tools import _native, activation, chips, ops, programs
 
 
 def _add_program_arguments(parser: argparse.ArgumentParser, soc_help: str) -> None:
@@ -31,6 +31,9 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("chips", help="list the chips and what they can do")
+    lookup = commands.add_parser("ops", help="say how each chip runs an op, and what it takes")
+    lookup.add_argument("name", help="such as addmm, torch.sort or npu_rms_norm")
+    lookup.set_defaults(parser=lookup)
 
     usage = "%(prog)s [options] (command | script.py | -m module) [arguments ...]"
     run = commands.add_parser(
@@ -113,6 +116,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     parser: argparse.ArgumentParser = options.parser
     try:
+        if options.command == "ops":
+            print(ops.describe(options.name))
+            return 0
         environment = _environment(options)
         program = _program(options, environment["PATH"])
         chosen = chips.parse_chips(options.soc, "--soc") or chips.default_chips()

@@ -37,8 +37,25 @@ def seeded():
 
 
 @pytest.fixture
-def lenient():
-    """The default chip without its refusals, for sweeps over dtypes."""
+def switches():
+    """Puts torch_npu's switches back after the test."""
+    options = torch_npu_sim._C.options()
+    before = {name: getattr(options, name) for name in dir(options) if not name.startswith("_")}
+    yield
+    for name, value in before.items():
+        setattr(options, name, value)
+
+
+@pytest.fixture
+def exact_products(switches):
+    """For comparing fp32 matmul and convolution with the CPU's."""
+    torch.npu.conv.allow_hf32 = False
+    torch.npu.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
+
+
+@pytest.fixture
+def lenient(exact_products):
+    """The default chip without its refusals or HF32, for sweeps over dtypes."""
     with torch_npu_sim.use_chip("Ascend950", strict=False):
         yield
 

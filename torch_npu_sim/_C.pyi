@@ -43,6 +43,18 @@ class Rules:
     strict: bool
     capacity: int
 
+class Options:
+    jit_compile: bool | None
+    fp32_to_fp16: bool | None
+    cube_math_type: int | None
+    conv_hf32: bool
+    matmul_hf32: bool
+    compatible: bool
+
+def options() -> Options: ...
+def uses_jit() -> bool: ...
+def has_row_major_results(schema: torch.FunctionSchema) -> bool: ...
+
 class ChipOverride:
     def close(self) -> None: ...
 

@@ -1,10 +1,14 @@
 // Matmul, convolution and attention accumulate 16-bit floats in fp32 and round once.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/matmul_native.h>
 
 #include "kernels/dot_products.h"
 #include "kernels/product_route.h"
+#include "launch/borrowed.h"
 #include "op/registry.h"
 #include "rules/precision.h"
+#include "rules/refusal.h"
+#include "rules/steps.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -13,8 +17,10 @@ using at::Tensor;
 
 op::Results accumulate_wide(const op::Args& args) {
   const at::ScalarType dtype = args.values[0].toTensor().scalar_type();
-  return !kernels::host_multiplies(dtype) && rules::can_widen(args, runtime::dtype_set(dtype))
-             ? rules::run_widened(args)
+  const runtime::DtypeSet narrow = runtime::dtype_set(dtype);
+  return !kernels::host_multiplies(dtype) && rules::needs_widening(args, narrow)
+             ? rules::run_widened(args, narrow,
+                                  [](const op::Args& wide) { return wide.run_on_cpu(); })
              : args.run_on_cpu();
 }
 
@@ -91,7 +97,24 @@ op::Results product_as(const op::Args& args) {
   return {result.to(dtype)};
 }
 
+// One kernel on the chip, with limits of its own. PyTorch's steps then give the same values.
+Tensor matmul(const Tensor& left, const Tensor& right) {
+  static const op::Spec* const spec = new op::Spec(op::find_op("matmul.default"), nullptr);
+  const launch::Borrowed<2> arguments(left, right);
+  std::optional<rules::Steps> reported_already;
+  if (rules::Inspection(*spec, arguments.values)
+          .enforce(*spec, arguments.values, runtime::rules())) {
+    reported_already.emplace();
+  }
+  const auto is_float = [](const Tensor& x) { return x.is_floating_point() && x.itemsize() <= 4; };
+  if (left.dtype() != right.dtype() && is_float(left) && is_float(right)) {
+    return at::native::matmul(op::widened(left), op::widened(right)).to(left.scalar_type());
+  }
+  return at::native::matmul(left, right);
+}
+
 const op::Kernels kKernels{
+    op::composite("matmul", matmul),
     {"mm.default", mm},
     {"addmm.default", addmm},
     {"bmm.default", product<0>},

@@ -11,8 +11,8 @@ namespace npu_sim::chip {
 namespace {
 
 constexpr std::string_view kRecords =
-#include "op_records.txt.inc"
 #include "npu_records.txt.inc"
+#include "op_records.txt.inc"
     ;
 constexpr std::string_view kSchemas =
 #include "npu_schemas.txt.inc"
@@ -29,17 +29,28 @@ constexpr size_t kAny = SIZE_MAX;
 // Each fact's name, and how many words follow it.
 // clang-format off
 constexpr auto kVocabulary = std::to_array<Word>({
+    {"kernel", 0, kAny}, {"falls_back", 0, 1}, {"computes_on_cpu", 1, kAny},
     {"whole", 0}, {"steps", 0}, {"nested", 0}, {"no_kernel", 0}, {"raw", 0}, {"any_device", 0},
-    {"autocast", 1}, {"widens", 1}, {"keeps_fp32", 1, kAny},
+    {"autocast", 1}, {"cube", 3, kAny}, {"widens", 1}, {"promotes", 0}, {"casts", 3, kAny},
+    {"keeps_wide", 1, kAny}, {"keeps_strides", 0},
     {"moves", 0}, {"selects", 0}, {"pointwise", 0}, {"saves_state", 0}, {"computes_if", 1},
     {"skips_if", 1}, {"no_dropout", 2},
     {"selectors", 1, kAny}, {"on_host", 1, kAny}, {"reads", 1}, {"overwrites", 1},
     {"updates", 1, kAny}, {"updates_if", 1}, {"writes_only", 1}, {"addend", 2},
-    {"dtypes", 2}, {"limit", 5}, {"check", 2}, {"error", 2, kAny}, {"backward", 2, kAny},
-    {"no_gradient", 0}, {"own_gradient", 1}, {"source", 1},
+    {"takes", 3}, {"takes_in_place", 3}, {"absent", 1}, {"limit", 5}, {"refuses", 2, kAny},
+    {"check", 2}, {"no_jit", 0}, {"says", 1, kAny},
+    {"backward", 2, kAny}, {"no_gradient", 0}, {"own_gradient", 1}, {"source", 1},
 });
 // clang-format on
 static_assert(kVocabulary.size() == static_cast<size_t>(Fact::kSource) + 1);
+
+constexpr auto kDtypeGroups = std::to_array<std::array<std::string_view, 2>>({
+    {"ints", "u8,i8,i16,i32,i64"},
+    {"uints", "u16,u32,u64"},
+    {"floats", "f16,bf16,f32"},
+    {"complex", "c64,c128"},
+    {"fp8", "f8e4m3fn,f8e5m2"},
+});
 
 std::vector<std::string_view> lines_of(std::string_view text) {
   auto lines = split(text, '\n');
@@ -64,6 +75,16 @@ std::string_view name_of(Fact fact) { return kVocabulary[static_cast<size_t>(fac
 
 bool includes(std::string_view families, const Family& family) {
   return families == "all" || std::ranges::count(split(families, ','), &family, find_family) != 0;
+}
+
+std::vector<std::string_view> dtypes_in(std::string_view list) {
+  std::vector<std::string_view> dtypes;
+  for (const std::string_view word : split(list, ',')) {
+    const auto* group = std::ranges::find(kDtypeGroups, word, [](auto& each) { return each[0]; });
+    std::ranges::copy(split(group == kDtypeGroups.end() ? word : (*group)[1], ','),
+                      std::back_inserter(dtypes));
+  }
+  return dtypes;
 }
 
 OpRecord parse_record(std::string_view line) {

@@ -13,10 +13,12 @@ namespace npu_sim::chip {
 // In the order of the vocabulary in op_records.cpp. docs/development.md explains each.
 // clang-format off
 enum class Fact : uint8_t {
-  kWhole, kSteps, kNested, kNoKernel, kRaw, kAnyDevice, kAutocast, kWidens, kKeepsFp32,
+  kKernel, kFallsBack, kComputesOnCpu, kWhole, kSteps, kNested, kNoKernel, kRaw, kAnyDevice,
+  kAutocast, kCube, kWidens, kPromotes, kCasts, kKeepsWide, kKeepsStrides,
   kMoves, kSelects, kPointwise, kSavesState, kComputesIf, kSkipsIf, kNoDropout,
   kSelectors, kOnHost, kReads, kOverwrites, kUpdates, kUpdatesIf, kWritesOnly, kAddend,
-  kDtypes, kLimit, kCheck, kError, kBackward, kNoGradient, kOwnGradient, kSource,
+  kTakes, kTakesInPlace, kAbsent, kLimit, kRefuses, kCheck, kNoJit, kSays,
+  kBackward, kNoGradient, kOwnGradient, kSource,
 };
 // clang-format on
 
@@ -42,6 +44,9 @@ std::string_view name_of(Fact fact);
 
 // `families` is "all", or a list such as "A2,A3".
 bool includes(std::string_view families, const Family& family);
+
+// `list` is like "bool,ints,f16". Groups such as `ints` are replaced by their members.
+std::vector<std::string_view> dtypes_in(std::string_view list);
 
 // Throws std::logic_error, quoting the line, if it is malformed.
 OpRecord parse_record(std::string_view line);

@@ -1,13 +1,12 @@
 #include "kernels/elementwise.h"
 
-#include <ATen/TensorIterator.h>
+#include <ATen/EmptyTensor.h>
 
 #include <atomic>
 #include <cstring>
 
 #include "kernels/blocks.h"
 #include "kernels/dispatch.h"
-#include "kernels/output_layout.h"
 #include "kernels/threads.h"
 
 namespace npu_sim::kernels {
@@ -51,18 +50,8 @@ void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass want
       simd::longest_step(nest.input_bytes));
 }
 
-at::Tensor new_answers(const at::Tensor& tensor) {
-  if (auto answers = obvious_output({&tensor}, at::kBool)) {
-    return *std::move(answers);
-  }
-  const at::Tensor unallocated;
-  at::TensorIterator iterator;
-  iterator.build_borrowing_unary_force_boolean_op(unallocated, tensor);
-  return iterator.output();
-}
-
 at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted) {
-  at::Tensor answers = new_answers(tensor);
+  at::Tensor answers = at::detail::empty_cpu(tensor.sizes(), at::kBool);
   classify(LoopNest::of(answers, {&tensor}), tensor.scalar_type(), wanted);
   return answers;
 }
@@ -101,6 +90,30 @@ bool unscale(const at::Tensor& tensor, float factor) {
     }
   });
   return finite;
+}
+
+std::pair<at::Tensor, bool> rounded(const at::Tensor& tensor, int bits) {
+  const at::Tensor dense =
+      (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).resolve_neg();
+  at::Tensor result = at::detail::empty_strided_cpu(dense.sizes(), dense.strides(), at::kFloat);
+  auto* out = result.mutable_data_ptr<float>();
+  const auto* in = dense.const_data_ptr<float>();
+  std::atomic<bool> finite = true;
+  share(dense.numel(), threads_for(8 * dense.numel()), [&](int64_t begin, int64_t end) {
+    if (!loops().round(out + begin, in + begin, end - begin, bits)) {
+      finite = false;
+    }
+  });
+  return {std::move(result), finite};
+}
+
+at::Tensor row_major_copy(const at::Tensor& tensor) {
+  at::Tensor result = at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
+  if (tensor.element_size() > 8 || tensor.is_conj() || tensor.is_neg()) {
+    return result.copy_(tensor);
+  }
+  copy(LoopNest::of(result, {&tensor}));
+  return result;
 }
 
 }  // namespace npu_sim::kernels

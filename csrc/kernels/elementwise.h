@@ -10,9 +10,6 @@ namespace npu_sim::kernels {
 
 void select(const LoopNest& nest, c10::ScalarType dtype, simd::Selection selection, bool saturate);
 
-// An unwritten bool tensor, laid out as the result of a comparison with `tensor` is.
-at::Tensor new_answers(const at::Tensor& tensor);
-
 // The input is fp16, bf16, fp32 or fp64.
 void classify(const LoopNest& nest, c10::ScalarType dtype, simd::FloatClass wanted);
 at::Tensor classify(const at::Tensor& tensor, simd::FloatClass wanted);
@@ -24,5 +21,11 @@ void saturate(const at::Tensor& tensor);
 
 // Multiplies in place. Returns whether every element was finite before.
 bool unscale(const at::Tensor& tensor, float factor);
+
+// A copy of an fp32 tensor with so many bits of mantissa, and whether all of it is finite.
+std::pair<at::Tensor, bool> rounded(const at::Tensor& tensor, int bits);
+
+// A copy with the strides of a new tensor.
+at::Tensor row_major_copy(const at::Tensor& tensor);
 
 }  // namespace npu_sim::kernels

@@ -32,8 +32,9 @@ c10::KernelFunction make_entry(const c10::OperatorHandle& op, op::Kernel kernel)
 // Calls `kernel` on the tensors as they come, with no launch of its own.
 c10::KernelFunction make_plain_entry(const c10::OperatorHandle& op, op::Kernel kernel);
 
-// Runs PyTorch's decomposition, which brings the gradient, while the rules see only the whole op.
-c10::KernelFunction make_whole_entry(const c10::OperatorHandle& op);
+// Calls `kernel` above autograd, so its steps bring the gradient, while the rules see only the
+// whole op.
+c10::KernelFunction make_whole_entry(const c10::OperatorHandle& op, op::Kernel kernel);
 
 // Replaces the op's arguments on the stack with what `kernel` returns for them.
 void call_plainly(const op::Spec& op, const op::Kernel& kernel, c10::Stack& stack);

@@ -3,8 +3,10 @@
 
 #include "host/alias.h"
 #include "host/scope.h"
+#include "kernels/elementwise.h"
 #include "launch/borrowed.h"
 #include "launch/launch.h"
+#include "rules/cube.h"
 #include "rules/saturation.h"
 #include "runtime/generator.h"
 #include "runtime/memory/allocator.h"
@@ -56,6 +58,23 @@ class Backup {
   std::vector<std::pair<Tensor, Tensor>> saved_;
 };
 
+// Unlike is_contiguous(), this minds the strides of dimensions of size 1.
+bool has_row_major_strides(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_nested() || tensor.layout() != at::kStrided ||
+      tensor.numel() == 0) {
+    return true;
+  }
+  int64_t expected = 1;
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = tensor.strides();
+  for (size_t dim = sizes.size(); dim-- != 0; expected *= sizes[dim]) {
+    if (strides[dim] != expected) {
+      return false;
+    }
+  }
+  return true;
+}
+
 class HostCall {
  public:
   explicit HostCall(Launch& launch) : launch_(launch), stack_(std::move(spare_stack)) {}
@@ -86,7 +105,7 @@ class HostCall {
     stack_.clear();
     if (launch_.results.empty()) {
       for (size_t i = 0; i < results.size(); ++i) {
-        op.returned[i] ? void(launch_.results.emplace_back()) : push_on_card(results[i]);
+        op.returned[i] ? void(launch_.results.emplace_back()) : push_on_card(results[i], i);
       }
     }
     if (!op.read_only) {
@@ -120,7 +139,11 @@ class HostCall {
     const op::Spec& op = launch_.op;
     const runtime::Rules& rules = launch_.rules;
     op::Args args(op, stack_, launch_.stream.card);
-    if (!rules::results_are_checked(rules) || launch_.is_step || op.no_kernel) {
+    if (!op.cube_operands.empty()) {
+      rules::round_cube_operands(args, rules, launch_.is_step);
+    }
+    if (!rules::results_are_checked(rules) || launch_.is_step || op.no_kernel ||
+        (!launch_.on_chip && op::listeners().empty())) {
       return kernel(args);
     }
     // Such results are operands' values and cannot overflow, so nothing need be scanned.
@@ -132,7 +155,7 @@ class HostCall {
     if (!computes && (launch_.has_one_dtype || !op.moves)) {
       return kernel(args);
     }
-    rules::ResultCheck check(args, rules);
+    rules::ResultCheck check(args, rules, launch_.on_chip);
     op::Results results = kernel(args);
     if (computes && args.may_overflow) {
       check.apply(results);
@@ -143,9 +166,16 @@ class HostCall {
     return results;
   }
 
-  void push_on_card(c10::IValue& result) {
+  void push_on_card(c10::IValue& result, size_t position) {
+    const op::Spec& op = launch_.op;
     const auto adopt = [&](c10::IValue&& value) {
-      return aliases_->adopt(std::move(value).toTensor(), launch_.stream.card);
+      Tensor tensor = std::move(value).toTensor();
+      if (op.row_major && !has_row_major_strides(tensor) && !launch_.is_step &&
+          (position == 0 || !op.record.has(op::Fact::kSavesState))) {
+        tensor = tensor.is_contiguous() ? tensor.view(-1).view(tensor.sizes())
+                                        : kernels::row_major_copy(tensor);
+      }
+      return aliases_->adopt(std::move(tensor), launch_.stream.card);
     };
     if (result.isTensor()) {
       launch_.results.emplace_back(adopt(std::move(result)));

@@ -11,6 +11,7 @@
 #include "launch/launch.h"
 #include "op/registry.h"
 #include "rules/precision.h"
+#include "rules/steps.h"
 
 namespace npu_sim::launch {
 namespace {
@@ -36,30 +37,30 @@ void register_typed(const std::string& name, DispatchKey key, torch::CppFunction
 
 op::Results run_on_cpu(const op::Args& args) { return args.run_on_cpu(); }
 
-// A composite op is one kernel on the chip, so it is launched whole: its steps must not be refused
-// or saturated one by one. These composites instead need to see the device tensors themselves.
-bool must_decompose(const AtenOp& op) {
-  const c10::FunctionSchema& schema = op.handle.schema();
-  const bool makes_views = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  });
-  const bool returns_no_tensor = std::ranges::none_of(
-      schema.returns(),
-      [](const c10::Argument& result) { return result.type()->str().starts_with("Tensor"); });
-  const bool chooses_device =
-      schema.argumentIndexWithName("device") && op::base_name(schema) != "kaiser_window";
-  const bool draws_from_default_generator = op.handle.hasTag(at::Tag::nondeterministic_seeded) &&
-                                            !schema.argumentIndexWithName("generator");
-  return makes_views || returns_no_tensor || chooses_device || draws_from_default_generator ||
-         op.handle.hasTag(at::Tag::inplace_view) || op.handle.hasTag(at::Tag::view_copy) ||
-         op.handle.hasTag(at::Tag::generated) || op.record.has(Fact::kSteps);
+template <DispatchKey kKey>
+op::Results decompose(const op::Args& args) {
+  args.op.handle.callBoxedForDispatchKey(kKey, args.values);
+  return {args.values.begin(), args.values.end()};
 }
 
+op::Results refuse_or_decompose(const op::Args& args) {
+  std::optional<rules::Steps> reported_already;
+  if (rules::Inspection(args.op, args.values).enforce(args.op, args.values, runtime::rules())) {
+    reported_already.emplace();
+  }
+  return decompose<DispatchKey::CompositeExplicitAutograd>(args);
+}
+
+// A composite that the chip has a kernel for is launched whole: its steps must not be refused or
+// saturated one by one. Factories must allocate on the card, and so decompose even then.
 bool runs_on_cpu(const AtenOp& op) {
   const auto has = [&](DispatchKey key) { return op.handle.hasKernelForDispatchKey(key); };
   return has(DispatchKey::CPU) || ((has(DispatchKey::CompositeExplicitAutograd) ||
                                     has(DispatchKey::CompositeExplicitAutogradNonFunctional)) &&
-                                   !must_decompose(op));
+                                   op.record.has(Fact::kKernel) && !op.record.has(Fact::kSteps) &&
+                                   !op.handle.hasTag(at::Tag::generated) &&
+                                   (!op.handle.schema().argumentIndexWithName("device") ||
+                                    op::base_name(op.handle.schema()) == "kaiser_window"));
 }
 
 // Lets a kernel that returns fresh results serve an in-place or out= form.
@@ -95,33 +96,34 @@ const op::Declaration* declaration_for(const AtenOp& op, const Declared& declare
   return nullptr;
 }
 
-// Null if PyTorch is to decompose the op.
-op::Kernel kernel_for(const AtenOp& op, const op::Declaration* own) {
-  const c10::FunctionSchema& schema = op.handle.schema();
-  if (own != nullptr) {
-    return delivering(schema, own->kernel);
-  }
-  if (!runs_on_cpu(op)) {
-    return nullptr;
-  }
-  if (!op.record.has(Fact::kWidens)) {
-    return run_on_cpu;
-  }
-  return delivering(
-      schema, [dtypes = op::parse_dtypes(op.record.words(Fact::kWidens)[0])](const op::Args& args) {
-        return rules::can_widen(args, dtypes) ? rules::run_widened(args) : args.run_on_cpu();
-      });
-}
-
 void install_op(const AtenOp& op, const op::Declaration* own) {
-  if (op.record.has(Fact::kWhole) && !op.handle.schema().is_mutable()) {
-    register_kernel(op.handle, DispatchKey::AutogradPrivateUse1, make_whole_entry(op.handle));
-    register_kernel(op.handle, DispatchKey::PrivateUse1, make_whole_entry(op.handle));
-  } else if (!op.handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
-    if (op::Kernel kernel = kernel_for(op, own)) {
-      register_kernel(op.handle, DispatchKey::PrivateUse1,
-                      make_entry(op.handle, std::move(kernel)));
+  const auto has = [&](DispatchKey key) { return op.handle.hasKernelForDispatchKey(key); };
+  const auto complete = [&](op::Kernel kernel) {
+    const bool converts = op.record.has(Fact::kWidens) || op.record.has(Fact::kPromotes);
+    kernel = rules::with_conversions(op.record, std::move(kernel));
+    return own != nullptr || converts ? delivering(op.handle.schema(), std::move(kernel)) : kernel;
+  };
+  const bool above_autograd = has(DispatchKey::CompositeImplicitAutograd) && !has(DispatchKey::CPU);
+  if (has(DispatchKey::PrivateUse1)) {
+    return;
+  }
+  if (op.record.has(Fact::kWhole) && above_autograd) {
+    const op::Kernel kernel = complete(decompose<DispatchKey::CompositeImplicitAutograd>);
+    register_kernel(op.handle, DispatchKey::AutogradPrivateUse1,
+                    make_whole_entry(op.handle, kernel));
+    register_kernel(op.handle, DispatchKey::PrivateUse1, make_whole_entry(op.handle, kernel));
+  } else if (own != nullptr || runs_on_cpu(op)) {
+    register_kernel(op.handle, DispatchKey::PrivateUse1,
+                    make_entry(op.handle, complete(own != nullptr ? own->kernel : run_on_cpu)));
+    if (above_autograd) {
+      // It has no autograd kernel of its own, and our kernels for such ops give no floats.
+      register_kernel(op.handle, DispatchKey::AutogradPrivateUse1,
+                      c10::KernelFunction::makeFallthrough());
     }
+  } else if (op.record.has(Fact::kTakes) && has(DispatchKey::CompositeExplicitAutograd) &&
+             !op.handle.hasTag(at::Tag::generated)) {
+    register_kernel(op.handle, DispatchKey::PrivateUse1,
+                    make_plain_entry(op.handle, refuse_or_decompose));
   }
   if (op.record.has(Fact::kNested) && !op.handle.schema().is_mutable()) {
     register_kernel(op.handle, DispatchKey::NestedTensorPrivateUse1,
@@ -211,7 +213,10 @@ const std::vector<AtenOp>& all_aten_ops() {
 void install() {
   Declared declared;
   for (const op::Declaration& each : op::declarations()) {
-    if (each.typed) {
+    if (each.typed && each.key == DispatchKey::CompositeImplicitAutograd) {
+      register_typed(std::string(each.op), DispatchKey::AutogradPrivateUse1, each.typed());
+      register_typed(std::string(each.op), DispatchKey::PrivateUse1, each.typed());
+    } else if (each.typed) {
       register_typed(std::string(each.op), each.key, each.typed());
     } else if (each.op.find("::") == std::string_view::npos) {
       declared.emplace(each.op.substr(0, each.op.find('.')), &each);

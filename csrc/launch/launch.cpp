@@ -1,6 +1,7 @@
 #include "launch/launch.h"
 
 #include "op/listener.h"
+#include "rules/route.h"
 #include "rules/steps.h"
 #include "runtime/device.h"
 
@@ -59,8 +60,11 @@ Launch::Launch(const op::Spec& spec, op::Values values, const rules::Inspection&
       stream(runtime::Stream::current(inspection.only_card() ? *inspection.only_card()
                                                              : card_of(spec, values))),
       is_step(rules::Steps::active()),
-      has_one_dtype(inspection.has_one_dtype()) {
-  inspection.enforce(op, values, rules);
+      has_one_dtype(inspection.has_one_dtype()),
+      on_chip(!rules::leaves_card(spec, values, *rules.chip.family)) {
+  if (on_chip) {
+    inspection.enforce(op, values, rules);
+  }
   for (op::Listener* listener : op::listeners()) {
     listener->on_launch(*this);
   }

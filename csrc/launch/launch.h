@@ -1,15 +1,13 @@
 // The one path of all work on a card: ops, copies, reads, composites and collectives.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include "op/args.h"
 #include "rules/refusal.h"
 #include "runtime/streams/stream.h"
 
 namespace npu_sim::launch {
 
-using KernelRef = c10::function_ref<op::Results(const op::Args&)>;
+using op::KernelRef;
 
 class Launch {
  public:
@@ -27,6 +25,7 @@ class Launch {
   const runtime::Stream& stream;
   const bool is_step;  // Of another launch, which answers to the rules for it.
   const bool has_one_dtype;
+  const bool on_chip;  // A real card leaves the others to the host's CPU.
 
   // On the card. One that is a written argument is left None. A composite, whose steps have already
   // run, fills these in before run(), and its kernel is then not called.

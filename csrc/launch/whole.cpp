@@ -10,11 +10,6 @@
 namespace npu_sim::launch {
 namespace {
 
-op::Results decompose(const op::Args& args) {
-  args.op.handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, args.values);
-  return {args.values.begin(), args.values.end()};
-}
-
 struct WholeEntry final : Entry {
   using Entry::Entry;
 
@@ -30,6 +25,10 @@ struct WholeEntry final : Entry {
     }
     call_plainly(op, op.kernel, *stack);
     const op::Values results = torch::jit::last(*stack, op.returned.size());
+    for (auto result = stack->end() - std::ssize(results);
+         op.row_major && op.read_only && result != stack->end(); ++result) {
+      *result = result->toTensor().contiguous();
+    }
     if (!one_kernel || op::any_tensor(results, is_wrapper)) {
       return;
     }
@@ -53,8 +52,9 @@ bool is_wrapper(const at::Tensor& tensor) {
   return tensor.key_set().has_any(kWrappers) || tensor._is_zerotensor();
 }
 
-c10::KernelFunction make_whole_entry(const c10::OperatorHandle& op) {
-  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<WholeEntry>(op, decompose));
+c10::KernelFunction make_whole_entry(const c10::OperatorHandle& op, op::Kernel kernel) {
+  return c10::KernelFunction::makeFromBoxedFunctor(
+      std::make_unique<WholeEntry>(op, std::move(kernel)));
 }
 
 }  // namespace npu_sim::launch

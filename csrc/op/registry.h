@@ -35,6 +35,12 @@ Declaration direct(std::string_view op, Function* function,
   return {.op = op, .typed = [function] { return torch::CppFunction(function); }, .key = key};
 }
 
+// As direct(), in place of a composite. Autograd sees the ops that it calls.
+template <class Function>
+Declaration composite(std::string_view op, Function* function) {
+  return direct(op, function, c10::DispatchKey::CompositeImplicitAutograd);
+}
+
 inline std::vector<Declaration>& declarations() {
   static std::vector<Declaration> all;
   return all;

@@ -1,6 +1,7 @@
 #include "op/spec.h"
 
 #include <map>
+#include <ranges>
 
 #include "chip/text.h"
 #include "op/dtype_names.h"
@@ -50,27 +51,19 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-struct Index {
-  Index() {
+// Every record, by its op's name without the overload.
+const auto& records_by_name() {
+  static const auto* const index = [] {
+    auto* built = new std::multimap<std::string_view, const chip::OpRecord*>;
     for (const chip::OpRecord& record : chip::all_op_records()) {
-      if (record.op.ends_with('*')) {
-        by_prefix.push_back(&record);
-      } else {
-        by_name.emplace(record.op.substr(0, record.op.find('.')), &record);
-      }
+      built->emplace(record.op.substr(0, record.op.find('.')), &record);
     }
-    // The longest first, so that "*" is last.
-    std::ranges::sort(by_prefix, std::greater(), [](auto* record) { return record->op.size(); });
-  }
-
-  std::multimap<std::string_view, const chip::OpRecord*> by_name;
-  std::vector<const chip::OpRecord*> by_prefix;
-};
-
-const Index& index() {
-  static const auto* const built = new Index;
-  return *built;
+    return built;
+  }();
+  return *index;
 }
+
+const chip::OpRecord& record_of_every_op() { return *records_by_name().find("*")->second; }
 
 }  // namespace
 
@@ -86,13 +79,13 @@ std::string_view base_name(const c10::FunctionSchema& schema) {
 }
 
 bool is_form_of(const c10::FunctionSchema& schema, std::string_view key) {
-  const size_t dot = key.find('.');
-  if (base_name(schema) != key.substr(0, dot)) {
-    return false;
+  const auto parts = chip::split(key, '.');
+  if (base_name(schema) != parts[0] || parts.size() == 1) {
+    return base_name(schema) == parts[0];
   }
-  const auto functional = dot == std::string_view::npos ? std::nullopt : try_find_op(key);
-  if (!functional) {
-    return dot == std::string_view::npos;
+  const auto functional = try_find_op(key);
+  if (!functional || functional->schema().is_mutable()) {
+    return parts[1] == (schema.overload_name().empty() ? "default" : schema.overload_name());
   }
   const auto inputs = std::span(schema.arguments().begin(),
                                 std::ranges::find_if(schema.arguments(), &c10::Argument::is_out));
@@ -102,21 +95,29 @@ bool is_form_of(const c10::FunctionSchema& schema, std::string_view key) {
 }
 
 const chip::OpRecord& record_of(const c10::FunctionSchema& schema) {
-  const std::string_view base = base_name(schema);
+  const auto closeness = [&](const chip::OpRecord* record) {
+    return std::pair(record->op.ends_with("." + schema.overload_name()),
+                     record->op.find('.') != std::string_view::npos);
+  };
   const chip::OpRecord* best = nullptr;
-  for (auto [each, end] = index().by_name.equal_range(base); each != end; ++each) {
-    if ((best == nullptr || best->op == base) && is_form_of(schema, each->second->op)) {
+  for (auto [each, end] = records_by_name().equal_range(base_name(schema)); each != end; ++each) {
+    if ((best == nullptr || closeness(best) < closeness(each->second)) &&
+        is_form_of(schema, each->second->op)) {
       best = each->second;
     }
   }
-  return best != nullptr ? *best : **std::ranges::find_if(index().by_prefix, [&](auto* record) {
-    return base.starts_with(record->op.substr(0, record->op.size() - 1));
-  });
+  return best != nullptr ? *best : record_of_every_op();
+}
+
+bool has_row_major_results(const c10::FunctionSchema& schema) {
+  const chip::OpRecord& record = record_of(schema);
+  return (record.has(Fact::kKernel) || schema.name().starts_with("npu::")) &&
+         !record.has(Fact::kKeepsStrides) && !record.has(Fact::kSteps);
 }
 
 runtime::DtypeSet parse_dtypes(std::string_view list) {
   runtime::DtypeSet dtypes = 0;
-  for (const std::string_view word : chip::split(list, ',')) {
+  for (const std::string_view word : chip::dtypes_in(list)) {
     const auto* name = std::ranges::find(kDtypeNames, word, &DtypeName::in_table);
     TORCH_CHECK(name != kDtypeNames.end(), "op_records.txt has the unknown dtype ", word);
     dtypes |= runtime::dtype_set(name->dtype);
@@ -145,7 +146,7 @@ Spec::Spec(c10::OperatorHandle op, Kernel host_kernel, std::string shown)
         .out = argument.is_out(),
         .read = !overwritten || record.names(Fact::kReads, called),
         .selector = record.names(Fact::kSelectors, called) ||
-                    index().by_prefix.back()->names(Fact::kSelectors, called),
+                    record_of_every_op().names(Fact::kSelectors, called),
         .may_be_on_cpu =
             (kind == Kind::kTensors && called == "indices") || record.names(Fact::kOnHost, called),
         .updated = record.names(Fact::kUpdates, called),
@@ -175,11 +176,44 @@ Spec::Spec(c10::OperatorHandle op, Kernel host_kernel, std::string shown)
       *position = position_of(record.words(fact)[0]);
     }
   }
-  for (const auto& [fact, words] : record.entries) {
+  for (const std::string_view operand : record.words(Fact::kCube) | std::views::drop(1)) {
+    cube_operands.push_back(position_of(operand));
+  }
+  const bool in_place = !arguments.empty() && arguments[0].written && !arguments[0].out;
+  for (const chip::OpRecord::Entry& entry : record.entries) {
+    const bool lists =
+        entry.fact == Fact::kTakes || (entry.fact == Fact::kTakesInPlace && in_place);
+    const bool limits =
+        entry.fact == Fact::kAbsent || entry.fact == Fact::kLimit || entry.fact == Fact::kRefuses;
     for (const chip::Family& family : chip::kFamilies) {
-      if (fact == Fact::kDtypes && chip::includes(words[0], family)) {
-        unlisted_dtypes[index_of(family)] = kListedDtypes & ~parse_dtypes(words[1]);
+      OnFamily& facts = on[index_of(family)];
+      if (lists && chip::includes(entry.words[0], family)) {
+        add_dtype_list(entry.words, facts);
+      } else if ((limits || entry.fact == Fact::kComputesOnCpu) &&
+                 chip::includes(entry.words[0], family)) {
+        (limits ? facts.limits : facts.leaves_card).push_back(&entry);
       }
+    }
+  }
+}
+
+// `words` is like: A2 self=input,min+max f16,f32. An overload need not have every argument.
+void Spec::add_dtype_list(chip::Words words, OnFamily& facts) {
+  const runtime::DtypeSet listed = parse_dtypes(words[2]);
+  for (const std::string_view subject : chip::split(words[1], ',')) {
+    const auto names = chip::split(subject, '=');
+    Takes takes{.shown = names.back(), .refused = kListedDtypes & ~listed};
+    const auto promoted = chip::split(names[0], '+');
+    for (const std::string_view called : promoted) {
+      const auto found = std::ranges::find(arguments, called, &Argument::name);
+      if (found != arguments.end() && (found->holds_tensors() || found->kind == Kind::kDtype)) {
+        takes.positions.push_back(found - arguments.begin());
+        found->listed |= listed;
+        (found->selector ? facts.refused_selectors : facts.refused_values) |= takes.refused;
+      }
+    }
+    if (takes.positions.size() == promoted.size()) {
+      facts.takes.push_back(std::move(takes));
     }
   }
 }

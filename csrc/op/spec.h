@@ -19,6 +19,7 @@ using Results = c10::SmallVector<c10::IValue, 2>;
 
 class Args;
 using Kernel = std::function<Results(const Args&)>;
+using KernelRef = c10::function_ref<Results(const Args&)>;
 
 // `name` is like "add.Tensor", "add.default" or "npu::npu_swiglu".
 c10::OperatorHandle find_op(std::string_view name);
@@ -30,6 +31,9 @@ std::string_view base_name(const c10::FunctionSchema& schema);
 bool is_form_of(const c10::FunctionSchema& schema, std::string_view key);
 
 const chip::OpRecord& record_of(const c10::FunctionSchema& schema);
+
+// A kernel on the chip allocates its results from their sizes alone.
+bool has_row_major_results(const c10::FunctionSchema& schema);
 
 // `list` is like "f16,bf16".
 runtime::DtypeSet parse_dtypes(std::string_view list);
@@ -47,10 +51,27 @@ struct Spec {
     bool may_be_on_cpu;
     bool updated;   // Written, although the schema does not say so.
     bool lines_up;  // Each element affects only the results' elements at its own position.
+    runtime::DtypeSet listed = 0;  // What a dtype list allows it, on any chip.
 
     [[nodiscard]] bool holds_tensors() const {
       return kind == Kind::kTensor || kind == Kind::kTensors;
     }
+  };
+
+  // The dtypes that a chip refuses for one argument, or for several once they are promoted.
+  struct Takes {
+    c10::SmallVector<size_t, 3> positions;
+    std::string_view shown;
+    runtime::DtypeSet refused;
+  };
+
+  // What the record says of one family of chips.
+  struct OnFamily {
+    runtime::DtypeSet refused_values = 0;  // By any of `takes`.
+    runtime::DtypeSet refused_selectors = 0;
+    std::vector<Takes> takes;
+    std::vector<const chip::OpRecord::Entry*> limits;
+    std::vector<const chip::OpRecord::Entry*> leaves_card;
   };
 
   // The name in findings and errors is `shown`, or by default the op's own.
@@ -87,15 +108,21 @@ struct Spec {
   bool no_kernel = record.has(Fact::kNoKernel);
   bool raw = record.has(Fact::kRaw);
   bool any_device = record.has(Fact::kAnyDevice) || record.has(Fact::kWhole);
-  bool has_limits = record.has(Fact::kLimit);
+  bool falls_back = record.has(Fact::kFallsBack);
+  bool row_major = has_row_major_results(handle.schema());
   bool pointwise = record.has(Fact::kPointwise) || handle.hasTag(at::Tag::pointwise);
   std::optional<size_t> computes_if;
   std::optional<size_t> skips_if;
   std::optional<size_t> updates_if;
-  std::array<runtime::DtypeSet, chip::kFamilies.size()> unlisted_dtypes{};
+  c10::SmallVector<size_t, 3> cube_operands;
+  std::array<OnFamily, chip::kFamilies.size()> on;
 
   bool read_only = true;
   bool may_allocate_after_writing = false;
+  mutable bool has_warned = false;
+
+ private:
+  void add_dtype_list(chip::Words words, OnFamily& facts);
 };
 
 // Calls visit(tensor) for each defined tensor in a tensor, a list, or a None.

@@ -14,6 +14,7 @@
 #include "runtime/memory/allocator_settings.h"
 #include "runtime/memory/shared_memory.h"
 #include "runtime/memory/storage_format.h"
+#include "runtime/options.h"
 #include "runtime/overflow_flag.h"
 #include "runtime/rules.h"
 
@@ -58,6 +59,25 @@ void bind_rules(py::module_& module) {
         }
         return handle;
       });
+}
+
+void bind_options(py::module_& module) {
+  using runtime::Options;
+  py::class_<Options> options(module, "Options");
+  const auto bind = [&]<class Value>(const char* name, std::atomic<Value> Options::* field) {
+    options.def_property(
+        name, [=](const Options& all) { return (all.*field).load(); },
+        [=](Options& all, Value value) { all.*field = value; });
+  };
+  bind("jit_compile", &Options::jit_compile);
+  bind("fp32_to_fp16", &Options::fp32_to_fp16);
+  bind("cube_math_type", &Options::cube_math_type);
+  bind("conv_hf32", &Options::conv_hf32);
+  bind("matmul_hf32", &Options::matmul_hf32);
+  bind("compatible", &Options::compatible);
+  module.def("options", runtime::options, py::return_value_policy::reference);
+  def(module, "uses_jit", [] { return runtime::uses_jit(*runtime::rules().chip.family); });
+  module.def("has_row_major_results", op::has_row_major_results);
 }
 
 void bind_cards(py::module_& module) {
@@ -137,6 +157,7 @@ void bind_memory(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   launch::install();
   bind_rules(module);
+  bind_options(module);
   bind_cards(module);
   bind_memory(module);
   bind_trace(module);

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "chip/op_records.h"
 #include "chip/settings.h"
 
 namespace py = pybind11;
@@ -23,6 +24,8 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("bf16", &chip::Family::bf16)
       .def_readonly("fp8", &chip::Family::fp8)
       .def_readonly("foreach_default", &chip::Family::foreach_default)
+      .def_readonly("aclnn_only", &chip::Family::aclnn_only)
+      .def_readonly("hf32_bits", &chip::Family::hf32_bits)
       .def_readonly("jit_compile_default", &chip::Family::jit_compile_default);
 
   py::class_<chip::Chip>(module, "Chip")
@@ -37,6 +40,18 @@ PYBIND11_MODULE(_native, module) {
 
   const auto to_list = [](auto rows) { return std::vector(rows.begin(), rows.end()); };
   module.def("all_chips", [=] { return to_list(chip::all_chips()); });
+  module.def("all_op_records", [] {
+    py::dict records;
+    for (const chip::OpRecord& record : chip::all_op_records()) {
+      py::list facts;
+      for (const auto& [fact, words] : record.entries) {
+        facts.append(py::make_tuple(chip::name_of(fact), words));
+      }
+      records[py::cast(record.op)] = facts;
+    }
+    return records;
+  });
+  module.def("dtypes_in", chip::dtypes_in);
   module.def("find_chip", chip::find_chip);
   module.def("parse_card_count", chip::parse_card_count);
   module.def("parse_memory", chip::parse_memory);

@@ -1,5 +1,6 @@
 #include "rules/refusal.h"
 
+#include <ATen/native/TypeProperties.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
@@ -7,7 +8,10 @@
 
 #include "op/dtype_names.h"
 #include "op/listener.h"
+#include "rules/conditions.h"
 #include "rules/steps.h"
+#include "runtime/memory/storage_format.h"
+#include "runtime/options.h"
 
 namespace npu_sim::rules {
 namespace {
@@ -18,10 +22,19 @@ using runtime::DtypeSet;
 
 // Unless its record says, an op is named the way most aclnn calls are: add_relu is aclnnAddRelu.
 std::string aclnn_name(const op::Spec& op) {
-  if (op.record.has(Fact::kError)) {
-    return std::string(op.record.words(Fact::kError)[0]);
+  const c10::FunctionSchema& schema = op.handle.schema();
+  if (const chip::Words calls = op.record.words(Fact::kKernel); !calls.empty()) {
+    const bool in_place = !schema.name().ends_with(op::base_name(schema));
+    const std::string& overload = schema.overload_name();
+    const std::string form = (in_place ? "_" : "") +
+                             (overload.empty() ? (in_place ? "" : ".default") : "." + overload) +
+                             "=";
+    const auto own = std::ranges::find_if(calls, [&](auto call) { return call.starts_with(form); });
+    std::string name(own == calls.end() ? calls[0] : own->substr(form.size()));
+    const bool is_renamed = in_place && own == calls.end() && !name.starts_with("aclnnForeach");
+    return is_renamed ? name.insert(std::strlen("aclnn"), "Inplace") : name;
   }
-  std::string_view base = op::base_name(op.handle.schema());
+  std::string_view base = op::base_name(schema);
   base.remove_prefix(base.rfind(':') + 1);
   base.remove_prefix(base.starts_with("npu_") ? 4 : 0);
   std::string name = "aclnn";
@@ -33,7 +46,7 @@ std::string aclnn_name(const op::Spec& op) {
   return name;
 }
 
-std::string dtype_complaint(const op::Spec& op, DtypeSet offending, DtypeSet refused) {
+std::string dtype_complaint(std::string_view shown, DtypeSet offending, DtypeSet refused) {
   std::string_view found;
   std::string accepted;
   for (const op::DtypeName& name : op::kDtypeNames) {
@@ -43,49 +56,50 @@ std::string dtype_complaint(const op::Spec& op, DtypeSet offending, DtypeSet ref
       accepted += std::string(name.in_errors) + ",";
     }
   }
-  const chip::Words error = op.record.words(Fact::kError);
-  return c10::str(error.empty() ? "self" : c10::Join(" ", error.subspan(1)),
-                  " not implemented for ", found, ", should be in dtype support list [", accepted,
-                  "].");
+  return c10::str("Tensor ", shown, " not implemented for ", found,
+                  ", should be in dtype support list [", accepted, "].");
 }
 
-struct Measured {
-  std::optional<int64_t> size;  // Empty if it is symbolic, or the argument has none.
-  const char* unit = "";
-};
-
-Measured measure(std::string_view what, const c10::IValue& value) {
-  if (what == "length" && value.isList()) {
-    return {value.toListRef().size(), "tensors"};
+// The dtypes that a list judges. Host tensors are only numbers to the chip.
+DtypeSet judged_dtypes(const op::Spec::Takes& takes, op::Values values) {
+  DtypeSet each = 0;
+  at::native::ResultTypeState promoted;
+  for (const size_t position : takes.positions) {
+    each |= values[position].isInt() ? dtype_set(values[position].toScalarType()) : 0;
+    op::for_each_tensor(values[position], [&](const at::Tensor& tensor) {
+      each |= tensor.is_privateuseone() ? dtype_set(tensor.scalar_type()) : 0;
+      if (takes.positions.size() > 1) {
+        promoted = at::native::update_result_type_state(tensor, promoted);
+      }
+    });
   }
-  if (!value.isTensor() || !value.toTensor().defined()) {
-    return {};
-  }
-  const at::Tensor& tensor = value.toTensor();
-  if (what == "last_dim") {
-    return {tensor.dim() == 0 ? 1 : tensor.sym_size(-1).maybe_as_int(),
-            "elements in its last dimension"};
-  }
-  TORCH_CHECK(what == "rank" || what == "elements", "op_records.txt limits the unknown ", what);
-  return what == "rank" ? Measured{tensor.dim(), "dimensions"}
-                        : Measured{tensor.sym_numel().maybe_as_int(), "elements"};
+  return takes.positions.size() > 1 ? dtype_set(at::native::result_type(promoted)) : each;
 }
 
-// `limit` is: families, measure, argument, least, most.
-void enforce_limit(const op::Spec& op, op::Values values, chip::Words limit) {
-  const auto [size, unit] = measure(limit[1], values[op.position_of(limit[2])]);
-  const int64_t least = std::stoll(std::string(limit[3]));
-  const int64_t most = limit[4] == "any" ? INT64_MAX : std::stoll(std::string(limit[4]));
-  if (!size || (*size >= least && *size <= most)) {
-    return;
+// The lists say nothing of empty tensors, or of a call that has its input cast first.
+bool lists_apply(const op::Spec& op, op::Values values, bool has_one_dtype) {
+  // Only lists of like tensors reach a foreach kernel.
+  const bool is_foreach = op.record.has(Fact::kSteps);
+  const auto is_unusual = [&](const at::Tensor& tensor) {
+    return tensor.sym_numel().maybe_as_int() == 0 || (is_foreach && !tensor.is_contiguous());
+  };
+  for (size_t i = 0; i < values.size() && !op.arguments[i].out; ++i) {
+    const bool casts = op.arguments[i].kind == op::Spec::Kind::kDtype && !values[i].isNone();
+    if (((casts || is_foreach) && !has_one_dtype) || op::any_tensor(values[i], is_unusual)) {
+      return false;
+    }
   }
-  const std::string allowed = most == INT64_MAX ? c10::str(least, " or more")
-                              : least == 0
-                                  ? c10::str("at most ", most)
-                                  : c10::str(least, most == least + 1 ? " or " : " to ", most);
-  refuse(op.name, nullptr,
-         c10::str(op.name, ": ", limit[2], " must have ", allowed, " ", unit, ", but ",
-                  *size == 0 && limit[1] != "rank" ? "is empty" : c10::str("has ", *size), "."));
+  return true;
+}
+
+bool takes_jit_kernel(const op::Spec& op, op::Values values, const chip::Family& family) {
+  const auto is_internal = [](const at::Tensor& tensor) {
+    return tensor.has_storage() &&
+           runtime::has_internal_format(*tensor.storage().unsafeGetStorageImpl());
+  };
+  return (runtime::uses_jit(family) || (runtime::internal_formats_in_use() && !family.aclnn_only &&
+                                        op::any_tensor(values, is_internal))) &&
+         op.handle.schema().name().starts_with("aten::") && !op.record.has(Fact::kNoJit);
 }
 
 // Marks a node; autograd offers no other place to hang data on one.
@@ -103,10 +117,14 @@ bool is_marked(const torch::autograd::Node& node) {
 
 // The chip does not run PyTorch's formula, so it cannot refuse a step of it.
 bool has_own_gradient(const torch::autograd::Node& node) {
-  const std::string name = node.name();
-  return is_marked(node) || std::ranges::any_of(chip::all_op_records(), [&](const auto& record) {
-           return record.names(Fact::kOwnGradient, name);
-         });
+  static const auto* const nodes = [] {
+    auto* all = new std::vector<std::string_view>;
+    for (const chip::OpRecord& record : chip::all_op_records()) {
+      std::ranges::copy(record.words(Fact::kOwnGradient), std::back_inserter(*all));
+    }
+    return all;
+  }();
+  return is_marked(node) || std::ranges::count(*nodes, node.name()) != 0;
 }
 
 }  // namespace
@@ -127,9 +145,10 @@ Inspection::Inspection(const op::Spec& op, op::Values values) {
           cards_ |= uint64_t{1} << tensor.device().index();
         }
         has_host_tensors_ |= !on_card;
-        if (!argument.selector) {
+        if (argument.selector) {
+          selectors_ |= dtype;
+        } else {
           (on_card && !argument.out ? values_ : others_) |= dtype;
-          has_host_values_ |= !on_card;
           first_ = first_ == nullptr && on_card ? tensor.unsafeGetTensorImpl() : first_;
         }
       });
@@ -137,31 +156,71 @@ Inspection::Inspection(const op::Spec& op, op::Values values) {
   }
 }
 
-void Inspection::examine(const op::Spec& op, op::Values values, const chip::Family& family) const {
+// Empty if the chip takes the call.
+std::string Inspection::complaint(const op::Spec& op, op::Values values,
+                                  const chip::Family& family) const {
+  const op::Spec::OnFamily& facts = op.on[index_of(family)];
   const DtypeSet lacked = runtime::lacked_dtypes(family);
-  const DtypeSet unlisted = op.unlisted_dtypes[index_of(family)];
-  // The lists say nothing of mixed dtypes, or of computing with host values.
-  const bool list_applies = std::has_single_bit(values_) && (op.moves || !has_host_values_) &&
-                            first_ != nullptr && first_->sym_numel().maybe_as_int() != 0;
-  const DtypeSet offending = (all_ & lacked) | (list_applies ? values_ & unlisted : 0);
-  if (offending != 0 || dims_ > kMaxDims) {
-    refuse(op.name, first_,
-           "call " + aclnn_name(op) + " failed, detail:EZ1001: " +
-               (offending != 0 ? dtype_complaint(op, offending, lacked | unlisted)
-                               : "The self tensor cannot be larger than 8 dimensions."));
+  const auto in_own_words = [&](const std::string& otherwise) {
+    const chip::Words says = op.record.words(Fact::kSays);
+    return says.empty() ? otherwise : c10::str(op.name, ": ", c10::Join(" ", says), ".");
+  };
+  if ((all_ & lacked) != 0) {
+    const DtypeSet refused = lacked | (facts.takes.empty() ? 0 : facts.takes[0].refused);
+    return aclnn_error(op, dtype_complaint("self", all_ & lacked, refused));
   }
-  for (const auto& [fact, words] : op.record.entries) {
-    if (fact == Fact::kLimit && chip::includes(words[0], family)) {
-      enforce_limit(op, values, words);
+  if (dims_ > kMaxDims) {
+    return aclnn_error(op, "The self tensor cannot be larger than 8 dimensions.");
+  }
+  if (takes_jit_kernel(op, values, family)) {
+    return "";  // No source gives its limits.
+  }
+  for (const chip::OpRecord::Entry* limit : facts.limits) {
+    if (limit->fact == Fact::kAbsent) {
+      return in_own_words(c10::str("call ", aclnn_name(op),
+                                   " failed, detail:EZ9999: this chip has no kernel for it."));
     }
   }
+  for (const op::Spec::Takes& takes : facts.takes) {
+    const DtypeSet offending =
+        (all_ & takes.refused) == 0 ? 0 : judged_dtypes(takes, values) & takes.refused;
+    if (offending != 0 && lists_apply(op, values, has_one_dtype())) {
+      return in_own_words(
+          aclnn_error(op, dtype_complaint(takes.shown, offending, lacked | takes.refused)));
+    }
+  }
+  for (const chip::OpRecord::Entry* limit : facts.limits) {
+    const chip::Words words = chip::Words(limit->words).subspan(1);
+    if (limit->fact == Fact::kLimit) {
+      if (std::string broken = broken_limit(op, values, words); !broken.empty()) {
+        return broken;
+      }
+    } else if (const char* detail = condition_met(op, values, words)) {
+      return aclnn_error(op, detail);
+    }
+  }
+  return "";
 }
 
-bool refusals_apply() {
-  const auto node = torch::autograd::get_current_node();
-  return runtime::rules().strict && !Steps::active() &&
-         (node == nullptr || !has_own_gradient(*node));
+bool Inspection::examine(const op::Spec& op, op::Values values, const chip::Family& family) const {
+  const std::string reason = complaint(op, values, family);
+  if (!reason.empty()) {
+    refuse(op.name, first_, reason);
+  }
+  return !reason.empty();
 }
+
+std::string aclnn_error(const op::Spec& op, const std::string& detail) {
+  return "call " + aclnn_name(op) + " failed, detail:EZ1001: " + detail +
+         " The error code is 161002.";
+}
+
+bool reaches_the_chip() {
+  const auto node = torch::autograd::get_current_node();
+  return !Steps::active() && (node == nullptr || !has_own_gradient(*node));
+}
+
+bool refusals_apply() { return runtime::rules().strict && reaches_the_chip(); }
 
 void refuse(const std::string& op, const c10::TensorImpl* tensor, const std::string& reason) {
   if (!refusals_apply()) {

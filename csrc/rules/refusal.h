@@ -25,28 +25,35 @@ class Inspection {
                : std::nullopt;
   }
 
-  // Refuses the call if the chip would.
-  void enforce(const op::Spec& op, op::Values values, const runtime::Rules& rules) const {
+  // Refuses the call if the chip would. Returns whether a listener let it run all the same.
+  bool enforce(const op::Spec& op, op::Values values, const runtime::Rules& rules) const {
     const chip::Family& family = *rules.chip.family;
-    if (rules.strict && !op.no_kernel &&
-        (dims_ > kMaxDims || op.has_limits || (all_ & runtime::lacked_dtypes(family)) != 0 ||
-         (values_ & op.unlisted_dtypes[index_of(family)]) != 0)) {
-      examine(op, values, family);
-    }
+    const op::Spec::OnFamily& facts = op.on[index_of(family)];
+    return rules.strict && !op.no_kernel &&
+           (dims_ > kMaxDims || !facts.limits.empty() ||
+            ((all_ & runtime::lacked_dtypes(family)) | (values_ & facts.refused_values) |
+             (selectors_ & facts.refused_selectors)) != 0) &&
+           examine(op, values, family);
   }
 
  private:
-  void examine(const op::Spec& op, op::Values values, const chip::Family& family) const;
+  [[nodiscard]] bool examine(const op::Spec& op, op::Values values,
+                             const chip::Family& family) const;
+  [[nodiscard]] std::string complaint(const op::Spec& op, op::Values values,
+                                      const chip::Family& family) const;
 
   runtime::DtypeSet all_ = 0;     // On the device.
   runtime::DtypeSet values_ = 0;  // Less selectors and out=.
+  runtime::DtypeSet selectors_ = 0;
   runtime::DtypeSet others_ = 0;  // out= and host tensors.
   const c10::TensorImpl* first_ = nullptr;
   int64_t dims_ = 0;
   uint64_t cards_ = 0;
   bool has_host_tensors_ = false;
-  bool has_host_values_ = false;
 };
+
+// Whether the calling thread's next op is one that a card would run too, and no step of ours.
+bool reaches_the_chip();
 
 // Whether refusals apply to the calling thread's next op.
 bool refusals_apply();
@@ -54,6 +61,9 @@ bool refusals_apply();
 // If they do, throws `reason` with the chip and the remedy added, unless a listener lets the op
 // run.
 void refuse(const std::string& op, const c10::TensorImpl* tensor, const std::string& reason);
+
+// `detail`, as the error of the op's aclnn call.
+std::string aclnn_error(const op::Spec& op, const std::string& detail);
 
 // A limit that takes code to test. The `check` of this name in the op's record says where it holds.
 void check(const op::Args& args, std::string_view name, bool holds, const char* message);

@@ -67,12 +67,14 @@ bool computes(const op::Args& args) {
   });
 }
 
-ResultCheck::ResultCheck(const op::Args& args, const runtime::Rules& rules)
-    : op_(args.op), rules_(rules), card_(args.card), operands_(args, traced_) {}
+ResultCheck::ResultCheck(const op::Args& args, const runtime::Rules& rules, bool on_chip)
+    : op_(args.op),
+      saturated_(on_chip && rules.saturate ? runtime::saturated_dtypes(*rules.chip.family) : 0),
+      card_(args.card),
+      operands_(args, traced_) {}
 
 bool ResultCheck::saturates(const Tensor& values) const {
-  return rules_.saturate &&
-         runtime::contains(runtime::saturated_dtypes(*rules_.chip.family), values.scalar_type());
+  return runtime::contains(saturated_, values.scalar_type());
 }
 
 void ResultCheck::apply(const op::Results& results) {
@@ -104,6 +106,19 @@ void ResultCheck::apply(const op::Results& results) {
   }
 }
 
+std::pair<Tensor, bool> ResultCheck::cast(const Tensor& operand, at::ScalarType dtype) {
+  Tensor converted = operand.to(dtype);
+  if (operand.scalar_type() == dtype || !has_non_finite(converted)) {
+    return {converted, false};
+  }
+  const Excuse own = float_values(operand).defined() ? Excuse{.operands = {operand}} : Excuse();
+  judge(converted, {}, own, own);
+  if (saturates(converted)) {
+    kernels::saturate(converted);
+  }
+  return {converted, saturates(converted)};
+}
+
 std::optional<c10::Stack> ResultCheck::apply_to_casts(const op::Results& results) {
   const Outputs outputs = outputs_of(op_, operands_.arguments(), results);
   if (outputs.empty() || !outputs[0].tensor.is_floating_point()) {
@@ -111,23 +126,16 @@ std::optional<c10::Stack> ResultCheck::apply_to_casts(const op::Results& results
   }
   const at::ScalarType dtype = outputs[0].tensor.scalar_type();
   bool changed = false;
-  const auto cast = [&](const Tensor& operand) {
-    Tensor converted = operand.to(dtype);
-    if (operand.scalar_type() != dtype && has_non_finite(converted)) {
-      const Excuse own = float_values(operand).defined() ? Excuse{.operands = {operand}} : Excuse();
-      judge(converted, {}, own, own);
-      if (saturates(converted)) {
-        kernels::saturate(converted);
-        changed = true;
-      }
-    }
+  const auto convert = [&](const Tensor& operand) {
+    auto [converted, saturated] = cast(operand, dtype);
+    changed |= saturated;
     return converted;
   };
   c10::Stack stack = operands_.arguments().vec();
   for (size_t i = 0; i < stack.size(); ++i) {
     const op::Spec::Argument& argument = op_.arguments[i];
     if (argument.holds_tensors() && !argument.selector && !argument.written) {
-      stack[i] = op::map_tensors(stack[i], cast);
+      stack[i] = op::map_tensors(stack[i], convert);
     }
   }
   return changed ? std::optional(std::move(stack)) : std::nullopt;
@@ -156,7 +164,7 @@ void ResultCheck::judge(const Tensor& values, const Tensor& written, const Excus
       passed_on += all - new_here;
     }
   });
-  if (overflowed && rules_.saturate) {
+  if (overflowed && saturated_ != 0) {
     runtime::set_overflow_flag(card_);
   }
   const auto report = [&](op::Finding::Kind kind, int64_t elements) {

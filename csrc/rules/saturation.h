@@ -19,13 +19,17 @@ bool computes(const op::Args& args);
 class ResultCheck {
  public:
   // Before the kernel runs.
-  ResultCheck(const op::Args& args, const runtime::Rules& rules);
+  // What the host's CPU computes is only reported.
+  ResultCheck(const op::Args& args, const runtime::Rules& rules, bool on_chip = true);
 
   void apply(const op::Results& results);
 
   // An op that only moves values casts those of another dtype first, and a cast computes. Returns
   // the arguments to run it on again, if one of those casts saturated.
   std::optional<c10::Stack> apply_to_casts(const op::Results& results);
+
+  // The operand as the chip casts it, and whether that saturated.
+  std::pair<at::Tensor, bool> cast(const at::Tensor& operand, at::ScalarType dtype);
 
  private:
   [[nodiscard]] bool saturates(const at::Tensor& values) const;
@@ -34,7 +38,7 @@ class ResultCheck {
   void report_peak(const at::Tensor& values, double peak);
 
   const op::Spec& op_;
-  const runtime::Rules& rules_;
+  runtime::DtypeSet saturated_;  // Empty in INF_NAN mode.
   c10::DeviceIndex card_;
   bool traced_ = !op::listeners().empty();
   Operands operands_;

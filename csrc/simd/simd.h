@@ -107,6 +107,9 @@ struct DotProducts {
 inline constexpr int64_t kDotColumnUnit = 4;
 inline constexpr int64_t kDotLengthUnit = 16;
 
+// For round(): all of fp16's limits, and not just a shorter mantissa.
+inline constexpr int kFloat16Range = 0;
+
 struct Kernels {
   // Takes two inputs, or three for kClamp. `saturate` does what the loop of that name would.
   void (*select)(Type, Selection, const Block&, bool saturate);
@@ -132,6 +135,8 @@ struct Kernels {
   void (*saturate)(Type, void* data, int64_t count);
   // Multiplies in place. Returns whether every element was finite before.
   bool (*unscale)(Type, void* data, int64_t count, float factor);
+  // Rounds to so many bits of mantissa. Returns whether every result is finite.
+  bool (*round)(float* out, const float* in, int64_t count, int bits);
 
   // Fills `out` with `count` 64-bit words, each a hash of `key` and its position.
   void (*random_words)(uint64_t key, void* out, int64_t count);

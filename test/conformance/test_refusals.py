@@ -1,4 +1,4 @@
-"""Strict mode refuses nothing beyond op_records.txt and the rank limit."""
+"""Strict mode refuses nothing beyond what the records say, and the chip-wide rules."""
 
 import re
 import warnings
@@ -8,7 +8,7 @@ import torch
 
 import torch_npu_sim
 from support.opinfo import entries, invoke, on, samples, tensors_in
-from support.records import DTYPES, RECORDS, listed_dtypes
+from support.records import RECORDS
 
 SAMPLES_PER_DTYPE = 6
 
@@ -16,18 +16,19 @@ SAMPLES_PER_DTYPE = 6
 SKIPPED = {"nn.functional.linear_cross_entropy.chunked", "to_sparse"}
 
 
-def is_unlisted(finding, family):
+def has_fact(finding, *facts):
     base = finding.op.partition(".")[0].removesuffix("_")
-    lists = (listed_dtypes(key, family) for key in RECORDS if key.partition(".")[0] == base)
-    return any(listed and getattr(torch, finding.dtype) not in listed for listed in lists)
+    records = (record for key, record in RECORDS.items() if key.partition(".")[0] == base)
+    return any(fact[0] in facts for record in records for fact in record)
 
 
 @pytest.mark.parametrize("op", entries("refusals", SKIPPED))
-def test_only_listed_refusals(op):
+def test_only_listed_refusals(op, switches):
     warnings.simplefilter("ignore")
+    torch.npu.use_compatible_impl(True)  # Some samples are made from pooling indices.
     for chip in ("A2", "A5"):
         for dtype in op.supported_dtypes("cpu"):
-            if dtype not in DTYPES.values():
+            if dtype.is_floating_point and dtype.itemsize == 1:
                 continue
             for _, call in zip(range(SAMPLES_PER_DTYPE), samples(op, dtype), strict=False):
                 with torch_npu_sim.use_chip(chip), torch_npu_sim.trace() as trace:
@@ -35,11 +36,13 @@ def test_only_listed_refusals(op):
                 for finding in trace.findings:
                     if finding.kind != torch_npu_sim.Kind.REFUSED:
                         continue
-                    if "contiguous_format" in finding.detail:
+                    if re.search("(?i)contiguous.* (format|supported)|_format", finding.detail):
                         assert re.search("channels_last", str(call[1]))
                     elif "8 dimensions" in finding.detail:
                         assert max(tensor.dim() for tensor in tensors_in(call)) > 8
+                    elif re.search("not implemented for|only supported Float", finding.detail):
+                        assert has_fact(finding, "takes"), finding
+                        # Nor may the common dtype fail on a rare one that a step converts it to.
+                        assert dtype != torch.float32, finding
                     else:
-                        assert is_unlisted(finding, chip), finding
-                        # Nor may a common dtype fail on a rare one that a step converts it to.
-                        assert dtype not in (torch.float16, torch.float32)
+                        assert has_fact(finding, "refuses", "limit", "absent"), finding

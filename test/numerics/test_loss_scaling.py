@@ -1,5 +1,7 @@
 """The gradient check, and the two GradScalers."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -76,8 +78,10 @@ class TestInEitherMode:
         """hiyouga/LlamaFactory#8514."""
         scaler = torch.amp.GradScaler("npu", 1024) if stock else torch.npu.amp.GradScaler(1024)
         optimizers = sgd(fused=fused)
-        assert step(scaler, optimizers, [100]) == ([0], 512)
-        assert step(scaler, optimizers, [100]) == ([-100], 512)
+        saturate = not torch.npu.utils.is_support_inf_nan()
+        with use_chip("A2", saturate=saturate) if fused else contextlib.nullcontext():
+            assert step(scaler, optimizers, [100]) == ([0], 512)
+            assert step(scaler, optimizers, [100]) == ([-100], 512)
 
     def test_torch_npus_scaler_cannot_step_a_fused_optimizer(self):
         with pytest.raises(TypeError, match="unexpected keyword argument 'grad_scaler'"):

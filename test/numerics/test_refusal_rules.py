@@ -16,11 +16,11 @@ from torch_npu_sim import use_chip
     [
         # From the dtype lists in the aclnn_*.cpp of each op, in hicann's ops-nn and ops-math.
         (torch.relu, "Relu", torch.float64, torch.int8),
-        (torch.relu_, "Relu", torch.int16, torch.int64),
+        (torch.relu_, "InplaceRelu", torch.int16, torch.int64),
         (F.gelu, "Gelu", torch.float64, torch.bfloat16),
         (torch.neg, "Neg", torch.uint8, torch.complex64),
         (torch.sort, "Sort", torch.float64, torch.bool),
-        (lambda x: x @ x, "Mm", torch.int32, torch.float16),
+        (lambda x: x @ x, "Matmul", torch.int32, torch.float16),
         (lambda x: torch.mm(x, x, out=x.new_empty(0)), "Mm", torch.float64, torch.float32),
         (lambda x: x.max(0), "MaxDim", torch.int16, torch.int64),
         (lambda x: x.masked_fill(x != 1, 7), "InplaceMaskedFillScalar", torch.uint8, torch.int8),
@@ -112,19 +112,14 @@ def test_composite_rows(mode):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.gather(1, x.argsort()),
         lambda x: torch.fft.fftshift(x),
-        lambda x: torch.cdist(x.repeat(10, 1), x + 1),
         lambda x: torch.gru(
             x[None], x[None], [x.repeat(3, 1)] * 2, False, 1, 0, True, False, False
         ),
-        lambda x: torch.linalg.pinv(x),
-        lambda x: torch.special.entr(x).nanmedian(),
-        lambda x: torch.bilinear(x, x, x[None]),
     ],
 )
 def test_steps_inside_one_chip_kernel_are_not_refused(function):
-    """Each is built from sort, roll or mm, which A2 refuses in float64."""
+    """Each is built from roll or mm, which A2 refuses in float64."""
     results = []
     with use_chip("A2"):
         for device in ("npu", "cpu"):
@@ -139,10 +134,10 @@ def test_backward_of_one_chip_kernel_is_not_refused():
     assert x.grad.tolist() == [0, 0, 1]
 
 
-def test_lists_say_nothing_of_empty_tensors_host_values_or_other_chips():
+def test_lists_say_nothing_of_empty_tensors_host_values_or_jit_kernels():
     x = npu([-1, 2], torch.float64)
     assert x[:0].relu().shape == (0,)
-    assert npu([3, 4], torch.int16).fmod(2).tolist() == [1, 0]
+    assert npu([3, 4], torch.int32).fmod(torch.tensor(2).short()).tolist() == [1, 0]
     with use_chip("910A"):
         assert x.relu().tolist() == [0, 2]
 

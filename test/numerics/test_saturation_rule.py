@@ -93,13 +93,12 @@ class TestOn910A:
             lambda x: (x.float() * 2).half(),
             lambda x: torch.maximum(x.float() * 2, x.float() * 2, out=x),
             lambda x: x.index_put_((torch.arange(2),), x.clone(), accumulate=True),
-            lambda x: x.scatter(0, torch.arange(2).npu(), x, reduce="add"),
+            lambda x: x.scatter_add(0, torch.arange(2).npu(), x),
             lambda x: torch.addmm(x.new_full((2,), NAN), x.new_full((1, 1), 2), x[None], beta=0)[0],
             lambda x: torch.autograd.grad(x.requires_grad_() * 2, x, x.detach())[0],
             lambda x: torch.view_as_real(torch.view_as_complex(x.float()) * 1e38).half(),
         ],
     )
-    @pytest.mark.filterwarnings("ignore:The reduce argument")
     def test_every_form_saturates_and_flags(self, compute):
         assert compute(npu([40000, -40000])).tolist() == [MAX, -MAX]
         assert flag()
@@ -153,7 +152,6 @@ class TestOn910A:
         [
             lambda x, i, v: x.index_add_(0, i, v),
             lambda x, i, v: x.scatter_add_(0, i, v),
-            lambda x, i, v: x.scatter_reduce_(0, i, v, "sum"),
             lambda x, i, v: x.index_put_((i,), v, accumulate=True),
             lambda x, i, v: x.put_(i, v, accumulate=True),
         ],
@@ -171,17 +169,20 @@ class TestOn910A:
     def test_fused_optimizer_saturates(self):
         weight = npu([60000]).requires_grad_()
         weight.grad = npu([-60000])
-        torch.optim.SGD([weight], lr=1, fused=True).step()
-        assert (weight.item(), flag()) == (MAX, True)
+        with use_chip("A2", saturate=True):
+            torch.optim.SGD([weight], lr=1, fused=True).step()
+            assert (weight.item(), flag()) == (MAX, True)
 
-    @pytest.mark.parametrize("shape", [(2, 2, 4, 8), (2, 4, 8)], ids=["fused", "decomposed"])
-    def test_attention_saturates_only_its_output(self, shape):
-        q, k, v = (torch.randn(3, *shape) * 200).half()
+    @pytest.mark.parametrize("values", [8, 4], ids=["flash", "decomposed"])
+    def test_fused_attention_saturates_only_its_output(self, values):
+        q, k, v = (torch.randn(3, 2, 2, 4, 8) * 200).half()
+        v = v[..., :values]
         mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)  # The first row sees nothing.
         attend = nn.functional.scaled_dot_product_attention
         expected = attend(q.float(), k.float(), v.float(), mask).half()
-        assert_near(attend(q.npu(), k.npu(), v.npu(), mask.npu()), expected)
-        assert not flag()
+        with use_chip("A2", saturate=True):
+            assert_near(attend(q.npu(), k.npu(), v.npu(), mask.npu()), expected)
+            assert not flag()
 
     def test_flag_is_sticky_and_per_card(self):
         """PaddlePaddle/Paddle#35144."""

@@ -168,5 +168,5 @@ def test_kernels_that_misread_an_expanded_tensor_on_the_cpu():
     assert one.expand(2, 5).median(1).values.tolist() == [1, 1]
     assert one.expand(5).nanmedian(0).values.item() == 1
     x = torch.tensor([[[-1.0], [1.0]]]).npu()
-    normalised = torch.native_group_norm(x, one.expand(2), None, 1, 2, 1, 1, 0)[0]
+    normalised = torch.native_group_norm(x, one.expand(2), None, 1, 2, 1, 1, 1e-12)[0]
     assert normalised.tolist() == x.tolist()

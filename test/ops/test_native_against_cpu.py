@@ -139,9 +139,12 @@ def outcome(function, args, kwargs):
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def strides(tensor, only_meaningful):
+def strides(tensor):
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return [step for size, step in pairs if not only_meaningful or (size > 1 and tensor.numel())]
+    return [step for size, step in pairs if size > 1 and tensor.numel()]
+
+
+KEEP_STRIDES = {torch.isposinf, torch.isneginf, torch.fmin, torch.fmax, torch.unbind}
 
 
 # An older torch's CPU kernel drops a NaN that is clamp's only bound, though clamp_min keeps it.
@@ -176,9 +179,14 @@ def check_call(function, args, kwargs):
         assert _C.cpu_kernel_calls() == fallbacks
     for got, wanted in zip(actual, expected, strict=True):
         assert got.is_npu
-        # The CPU composes these from several ops, which shows in strides that address nothing.
-        composed = function in (torch.isinf, torch.isfinite) or args[0].is_complex()
-        assert strides(got, composed) == strides(wanted, composed)
+        if (
+            function not in KEEP_STRIDES
+            and not function.__name__.endswith("_")
+            and "out" not in kwargs
+        ):
+            assert got.is_contiguous()
+        else:
+            assert strides(got) == strides(wanted)
         if wanted.dtype != torch.float8_e5m2:
             assert_same(got.cpu(), wanted)
     return expected

@@ -42,6 +42,7 @@ def ctc(module, x):
         (lambda: nn.Linear(4, 4), ctc),
     ],
 )
+@pytest.mark.usefixtures("lenient")
 def test_modules(make, call):
     host, x = make(), torch.randn(5, 3, 4)
     results = []
@@ -53,7 +54,7 @@ def test_modules(make, call):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.usefixtures("either_mode")
+@pytest.mark.usefixtures("either_mode", "exact_products")
 def test_encoder_fast_path_with_padding():
     host = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
     x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
@@ -64,17 +65,18 @@ def test_encoder_fast_path_with_padding():
 
 @pytest.mark.parametrize("form", ["foreach", "fused"])
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad"])
-@pytest.mark.usefixtures("either_mode")
-def test_optimizers(name, form):
+@pytest.mark.parametrize("saturate", [False, True])
+def test_optimizers(name, form, saturate):
     host = nn.Linear(5, 3)
     models = {"npu": copy.deepcopy(host).npu(), "cpu": host}
     for device, model in models.items():
         optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.1, **{form: True})
         for _ in range(3):
-            model(torch.ones(2, 5, device=device)).square().sum().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+            with torch_npu_sim.use_chip("A2", saturate=saturate):
+                model(torch.ones(2, 5, device=device)).square().sum().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
     assert_near(models["npu"].state_dict(), host.state_dict())
 
 

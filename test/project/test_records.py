@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from support.records import DTYPES, RECORD_LINES, RECORDS, lines_of
+from support.records import RECORD_LINES, RECORDS, dtypes_in, lines_of
 
 FAMILIES = {"all", "910", "310P", "310B", "A2", "A3", "A5"}
 ALL_OPS = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()]
@@ -14,7 +14,8 @@ ALL_OPS = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op
 ARGUMENTS = dict.fromkeys(
     "selectors on_host reads overwrites updates updates_if computes_if skips_if addend".split(),  # noqa: SIM905
     slice(None),
-) | {"no_dropout": slice(1), "limit": slice(2, 3)}
+) | {"no_dropout": slice(1), "limit": slice(2, 3), "cube": slice(1, None), "casts": slice(2, None)}
+PER_FAMILY = ("takes", "takes_in_place", "absent", "limit", "refuses", "check", "computes_on_cpu")
 
 
 def schemas_of(key):
@@ -40,12 +41,14 @@ def test_every_op_and_argument_exists():
         for fact, *words in facts:
             named = set(words[ARGUMENTS.get(fact, slice(0))])
             assert named <= (anywhere if key == "*" else set.intersection(*names)), (key, fact)
-            if fact == "keeps_fp32":
-                assert set(words) <= anywhere, key
-            if fact in ("dtypes", "limit", "check"):
+            if fact == "keeps_wide":
+                assert set(words) <= anywhere | {"result0", "result1", "result2"}, key
+            if fact in PER_FAMILY:
                 assert set(words[0].split(",")) <= FAMILIES, key
-            if fact in ("dtypes", "widens"):
-                assert set(words[-1].split(",")) <= set(DTYPES), key
+            if fact.startswith("takes"):
+                assert set(re.split("[,+]", re.sub(r"=\w+", "", words[1]))) <= anywhere, key
+            if fact in ("takes", "takes_in_place", "widens"):
+                assert dtypes_in(words[-1]), key
             if fact == "own_gradient":
                 assert all(hasattr(torch._C._functions, node) for node in words), key
             if fact == "backward":
@@ -59,7 +62,7 @@ def test_every_op_and_argument_exists():
 def test_every_dtype_list_has_a_source():
     for key, facts in RECORDS.items():
         names = {fact[0] for fact in facts}
-        assert "dtypes" not in names or "source" in names, key
+        assert "takes" not in names or "source" in names, key
 
 
 def test_defined_ops_have_the_tables_schemas():

@@ -4,6 +4,7 @@ from torch_npu_sim._patches import (
     backward,
     core,
     distributed,
+    fake_strides,
     flex_attention,
     sharded_scaler,
     vendor_defaults,
@@ -15,5 +16,6 @@ def patch_torch() -> None:
     flex_attention.patch()
     backward.patch()
     distributed.patch()
+    fake_strides.patch()
     sharded_scaler.patch()
     vendor_defaults.patch()

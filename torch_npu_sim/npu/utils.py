@@ -7,9 +7,10 @@ import torch
 
 from torch_npu_sim import _C
 from torch_npu_sim.npu.devices import current_device, get_soc_version
-from torch_npu_sim.npu.versions import get_cann_version
+from torch_npu_sim.npu.versions import _is_gte_cann_version, get_cann_version
 
 __all__ = [
+    "_is_gte_cann_version",
     "clear_npu_overflow_flag",
     "get_cann_version",
     "get_npu_overflow_flag",

@@ -1,4 +1,6 @@
-"""torch_npu's two functions named `get_cann_version`."""
+"""torch_npu's functions for the version of CANN."""
+
+import re
 
 from npu_sim_tools import cann
 
@@ -10,6 +12,14 @@ def get_cann_version(module: str = "CANN") -> str:
     if module == "DRIVER":
         return cann.DRIVER_VERSION
     return (cann.installed_version() or "") if module in _TOOLKIT_MODULES else ""
+
+
+def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
+    def order(text: str) -> list[int]:
+        # 8.1.RC1 comes before 8.1.0.
+        return [int(number) - 100 * bool(rc) for rc, number in re.findall(r"(RC)?(\d+)", text)[:3]]
+
+    return order(get_cann_version(module)) >= order(version)
 
 
 def describe_cann_version() -> str:

@@ -6,9 +6,7 @@
 #include "aten/native/structured.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
-#include "kernels/output_layout.h"
 #include "kernels/threads.h"
-#include "launch/install.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -19,7 +17,7 @@ using simd::FloatClass;
 
 // The real and imaginary parts are each every other element of a real tensor.
 Tensor classify_complex(const Tensor& self, FloatClass wanted) {
-  Tensor answers = kernels::new_answers(self);
+  Tensor answers = at::detail::empty_cpu(self.sizes(), at::kBool);
   const c10::DataPtr imaginary = c10::GetCPUAllocator()->allocate(answers.numel());
   LoopNest part = LoopNest::of(answers, {&self});
   part.input_bytes /= 2;
@@ -40,10 +38,7 @@ Tensor classify_complex(const Tensor& self, FloatClass wanted) {
 }
 
 Tensor classify_integers(const Tensor& self, FloatClass wanted) {
-  // The CPU's isinf and isfinite fill a tensor that is laid out like the input.
-  const bool fills = wanted == FloatClass::kInf || wanted == FloatClass::kFinite;
-  Tensor answers =
-      fills ? Tensor(kernels::empty_like(self, at::kBool)) : kernels::new_answers(self);
+  Tensor answers = at::detail::empty_cpu(self.sizes(), at::kBool);
   bool* data = answers.mutable_data_ptr<bool>();
   const int64_t count = answers.numel();
   kernels::share(count, kernels::threads_for(2 * count), [=](int64_t begin, int64_t end) {
@@ -70,11 +65,13 @@ op::Results classify_infinity(const op::Args& args) {
   const Tensor& self = args.tensor("self");
   const bool has_loops = kernels::has_float_loops(self.scalar_type());
   Outputs outputs(args);
-  if ((!outputs.given && !self.is_complex()) || (!has_loops && self.is_floating_point())) {
+  if ((!outputs.given && !self.is_complex() && self.is_contiguous()) ||
+      (!has_loops && self.is_floating_point())) {
     return classify<kWanted>(args);
   }
-  if (const Tensor& out = outputs.tensors[0];
-      has_loops && out.scalar_type() == at::kBool && kernels::is_obviously_writable(out, {&self})) {
+  if (const Tensor& out = outputs.tensors[0]; has_loops && outputs.given &&
+                                              out.scalar_type() == at::kBool &&
+                                              is_obviously_writable(out, {&self})) {
     kernels::classify(LoopNest::of(out, {&self}), self.scalar_type(), kWanted);
   } else {
     Structured<Meta> iterator(outputs);
@@ -95,12 +92,6 @@ const op::Kernels kKernels{
     {"isposinf", classify_infinity<at::meta::structured_isposinf, FloatClass::kPosInf>},
     {"isneginf", classify_infinity<at::meta::structured_isneginf, FloatClass::kNegInf>},
 };
-
-// A composite has no autograd kernel of its own, and a bool result needs none.
-const op::Setup kSetup([] {
-  launch::register_kernel(op::find_op("isfinite"), c10::DispatchKey::AutogradPrivateUse1,
-                          c10::KernelFunction::makeFallthrough());
-});
 
 }  // namespace
 }  // namespace npu_sim::aten

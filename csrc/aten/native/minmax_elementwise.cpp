@@ -14,7 +14,6 @@
 #include "aten/native/structured.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
-#include "kernels/output_layout.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -30,7 +29,7 @@ void run_selection(const op::Args& args, const LoopNest& nest, at::ScalarType dt
 }
 
 // Whether the call needs none of TensorIterator's work. If so, its output is ready.
-bool prepare_plainly(Outputs& outputs, kernels::Inputs inputs) {
+bool prepare_plainly(const op::Args& args, Outputs& outputs, kernels::Inputs inputs) {
   const at::ScalarType dtype = inputs[0]->scalar_type();
   const auto needs_no_cast = [&](const at::TensorBase* tensor) {
     return tensor->scalar_type() == dtype && !tensor->unsafeGetTensorImpl()->is_wrapped_number();
@@ -40,10 +39,19 @@ bool prepare_plainly(Outputs& outputs, kernels::Inputs inputs) {
   }
   Tensor& output = outputs.tensors[0];
   if (outputs.given) {
-    return needs_no_cast(&output) && kernels::is_obviously_writable(output, inputs);
+    return needs_no_cast(&output) && is_obviously_writable(output, inputs);
   }
-  output = kernels::obvious_output(inputs, dtype).value_or(at::TensorBase());
-  return output.defined();
+  at::DimVector shape(inputs[0]->sizes());
+  for (const at::TensorBase* input : inputs) {
+    if (!args.op.row_major && !input->is_contiguous()) {
+      return false;
+    }
+    if (input->sizes() != at::IntArrayRef(shape)) {
+      shape = at::infer_size_dimvector(shape, input->sizes());
+    }
+  }
+  output = at::detail::empty_cpu(shape, dtype);
+  return true;
 }
 
 // Plans the loop, by `meta` if it is not plain, and has `compute(nest, dtype)` run it. That returns
@@ -53,7 +61,7 @@ op::Results run_elementwise(const op::Args& args, kernels::Inputs inputs, bool m
                             const CallMeta& meta, const Compute& compute) {
   Outputs outputs(args);
   bool done = false;
-  if (may_be_plain && prepare_plainly(outputs, inputs)) {
+  if (may_be_plain && prepare_plainly(args, outputs, inputs)) {
     LoopNest nest = LoopNest::of(outputs.tensors[0], inputs);
     done = compute(nest, inputs[0]->scalar_type());
   } else {

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/Resize.h>
 
 #include <array>
 
 #include "compat/structured.h"
+#include "kernels/loop_nest.h"
 #include "op/registry.h"
 
 namespace npu_sim::aten {
@@ -17,6 +19,18 @@ inline op::Results only(at::Tensor result) {
   op::Results results;
   results.emplace_back(std::move(result));
   return results;
+}
+
+// Whether TensorIterator would write to `output` as it is, with nothing to resize or complain of.
+// Building one is half the time of a tiny op.
+inline bool is_obviously_writable(const at::TensorBase& output, kernels::Inputs inputs) {
+  const auto fills = [&](const at::TensorBase* input) { return input->sizes() == output.sizes(); };
+  const auto fits = [&](const at::TensorBase* input) {
+    return input->is_same(output) ||
+           (!input->is_alias_of(output) && at::is_expandable_to(input->sizes(), output.sizes()));
+  };
+  return output.is_non_overlapping_and_dense() && std::ranges::any_of(inputs, fills) &&
+         std::ranges::all_of(inputs, fits);
 }
 
 // Where the functional, in-place or out= form of an op puts its one or two results.

@@ -1,5 +1,5 @@
-// Transfers, copies, casts and reads. A transfer that changes dtype casts on the host, as in
-// torch_npu, so only a cast between two device tensors computes.
+// Transfers, copies, casts and reads. A blocking transfer that changes dtype casts on the host, as
+// in torch_npu, and so does not compute.
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "aten/storage/memory_format.h"
 #include "kernels/dispatch.h"
 #include "kernels/elementwise.h"
 #include "launch/borrowed.h"
@@ -16,6 +17,7 @@
 #include "op/listener.h"
 #include "op/registry.h"
 #include "rules/refusal.h"
+#include "runtime/options.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -52,11 +54,20 @@ op::Results copy_block(const op::Args& args) {
 op::Results cast(const op::Args& args) {
   Tensor& to = target_of(args);
   const Tensor& from = args.tensor("src");
-  // The chip casts NaN to 0, where the host's result is undefined.
-  const bool may_cast_nan = c10::isIntegralType(to.scalar_type(), /*includeBool=*/false) &&
-                            kernels::has_float_loops(from.scalar_type()) &&
-                            std::isinf(kernels::peak_magnitude(from));
-  if (may_cast_nan) {
+  const at::ScalarType dtype = to.scalar_type();
+  const double peak = c10::isIntegralType(dtype, /*includeBool=*/false) &&
+                              kernels::has_float_loops(from.scalar_type())
+                          ? kernels::peak_magnitude(from)
+                          : 0;
+  // The chip casts NaN to 0 and saturates at int32 and int64, where the host's result is undefined.
+  const double end = std::ldexp(1, 8 * static_cast<int>(to.itemsize()) - 1);
+  if ((dtype == at::kInt || dtype == at::kLong) && peak >= end) {
+    const int64_t largest = dtype == at::kInt ? INT32_MAX : INT64_MAX;
+    const Tensor wide = op::widened(from);
+    const Tensor too_large = wide.ge(end);
+    at::native::copy_(to, wide.nan_to_num(0).clamp_min_(-end).masked_fill_(too_large, 0));
+    to.masked_fill_(too_large, largest);
+  } else if (std::isinf(peak)) {
     at::native::copy_(to, from.masked_fill(kernels::classify(from, simd::FloatClass::kNan), 0));
   } else {
     at::native::copy_(to, from);
@@ -89,7 +100,14 @@ void check_rank(const Tensor& to, const Tensor& from) {
   }
 }
 
-Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
+bool casts_on_card(const Tensor& to, const Tensor& from, bool non_blocking) {
+  constexpr runtime::DtypeSet kCastOnHost = runtime::kFloat8 | runtime::dtype_set(at::kComplexHalf);
+  return non_blocking && to.dtype() != from.dtype() && (to.is_cpu() || from.is_cpu()) &&
+         (runtime::dtype_set(to.scalar_type(), from.scalar_type()) & kCastOnHost) == 0 &&
+         !runtime::uses_jit(*runtime::rules().chip.family);
+}
+
+Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   if (self.is_same(source)) {
     return self;
   }
@@ -98,6 +116,11 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
               "want a mutable zero tensor.");
   if (source._is_zerotensor()) {
     return self.zero_();
+  }
+  if (casts_on_card(self, source, non_blocking)) {
+    Tensor staged = source.is_cpu() ? self.new_empty(source.sizes(), source.dtype())
+                                    : source.new_empty(source.sizes(), self.dtype());
+    return copy(self, copy(staged, source, /*non_blocking=*/false), /*non_blocking=*/false);
   }
   const bool casts =
       self.dtype() != source.dtype() && self.is_privateuseone() && source.is_privateuseone();
@@ -119,10 +142,7 @@ bool float64_becomes_float32() {
 Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::Layout> layout,
                optional<c10::Device> device, optional<bool> pin_memory, bool non_blocking,
                optional<at::MemoryFormat> format) {
-  if (format == at::MemoryFormat::ChannelsLast || format == at::MemoryFormat::ChannelsLast3d) {
-    rules::refuse("to", self.unsafeGetTensorImpl(),
-                  "Only contiguous_format or preserve_format is supported.");
-  }
+  refuse_channels_last("to", format, "Only contiguous_format or preserve_format is supported.");
   if (dtype == at::kDouble && !device && self.scalar_type() != at::kDouble &&
       float64_becomes_float32()) {
     TORCH_WARN_ONCE("Device do not support double dtype now, dtype cast replace with float.");

@@ -12,6 +12,7 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 
+#include "aten/storage/memory_format.h"
 #include "op/registry.h"
 #include "rules/steps.h"
 #include "runtime/device.h"
@@ -44,6 +45,8 @@ Tensor filled_if_deterministic(Tensor tensor) {
 Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout> /*layout*/,
              optional<c10::Device> device, optional<bool> pin_memory,
              optional<at::MemoryFormat> format) {
+  refuse_channels_last("empty", format,
+                       "Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor");
   return filled_if_deterministic(at::detail::empty_generic(
       size, allocator_for(device, pin_memory), kNpuKeys, c10::dtype_or_default(dtype), format));
 }

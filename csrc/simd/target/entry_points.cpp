@@ -18,6 +18,7 @@ constinit const Kernels kKernels{
     .peak_magnitude = peak_magnitude,
     .saturate = saturate,
     .unscale = unscale,
+    .round = round,
     .random_words = random_words,
 };
 

@@ -16,6 +16,7 @@ void copy(int64_t element_bytes, void* out, Strides out_strides, const void* in,
 double peak_magnitude(Type type, const void* data, int64_t count);
 void saturate(Type type, void* data, int64_t count);
 bool unscale(Type type, void* data, int64_t count, float factor);
+bool round(float* out, const float* in, int64_t count, int bits);
 void random_words(uint64_t key, void* out, int64_t count);
 
 extern const Kernels kKernels;

@@ -1,4 +1,4 @@
-// Finds and replaces Inf and NaN, and unscales gradients while looking for them.
+// Finds and replaces Inf and NaN, and unscales or rounds values while looking for them.
 #include "simd/target/entry_points.h"
 #include "simd/target/order.h"
 
@@ -118,6 +118,27 @@ bool unscale(Type type, void* data, int64_t count, float factor) {
       lanes[i] = Format::narrow(Format::widen(lanes[i]) * factor);
     }
     return peak < order.infinity;
+  });
+}
+
+bool round(float* out, const float* in, int64_t count, int bits) {
+  const auto each = [=](const auto& rounded) {
+    int32_t peak = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = rounded(in[i]);
+      peak = larger(peak, as<int32_t>(value) & INT32_MAX);
+      out[i] = value;
+    }
+    return peak < kFloat32Infinity;
+  };
+  if (bits == kFloat16Range) {
+    return each([](float value) { return Float16::widen(Float16::narrow(value)); });
+  }
+  // Ties go away from zero, as in the vendor's references.
+  const uint32_t unit = 1U << (23 - bits);
+  return each([=](float value) {
+    const bool is_nan = (as<int32_t>(value) & INT32_MAX) > kFloat32Infinity;
+    return is_nan ? value : as<float>((as<uint32_t>(value) + unit / 2) & -unit);
   });
 }
 

@@ -53,7 +53,17 @@ from torch_npu_sim.npu.memory import (
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
-from torch_npu_sim.npu.options import is_jit_compile_false, set_compile_mode
+from torch_npu_sim.npu.options import (
+    CubeMathType,
+    aclnn,
+    are_compatible_impl_enabled,
+    conv,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_option,
+    use_compatible_impl,
+)
 from torch_npu_sim.npu.random import (
     _generator,
     _get_rng_state_offset,
