@@ -1,4 +1,4 @@
-// What a chip refuses to run. docs/numerics.md lists the rules.
+// What a chip refuses to run. docs/ops.md lists the rules.
 #pragma once
 
 #include <bit>

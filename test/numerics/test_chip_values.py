@@ -1,4 +1,4 @@
-"""Where a chip's values, dtypes or strides are not the CPU's. docs/numerics.md has sources."""
+"""Where a chip's values, dtypes or strides are not the CPU's. docs/ops.md has sources."""
 
 import contextlib
 
@@ -234,6 +234,14 @@ def test_mixed_products_have_the_first_operands_dtype():
     assert_near(right.t().npu() @ left.mT.npu(), exact.mT)
     assert_near(left[0].npu().mm(right.npu()), exact[0].half())
     assert_near(torch.addmm(f32([1]), left[0].npu(), right.npu()), exact[0] + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("op", [torch.add, torch.sub, torch.Tensor.add_, torch.Tensor.sub_])
+def test_a_scaled_sum_rounds_once(op, dtype):
+    x, y = torch.randint(-99, 99, (2, 200)).to(dtype)
+    alpha = 1 + 2**-4 + 2**-12  # The sum is exact in fp32.
+    assert_same(op(x.npu(), y.npu(), alpha=alpha), op(x.float(), y.float(), alpha=alpha).to(dtype))
 
 
 def test_small_differences():

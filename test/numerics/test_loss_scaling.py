@@ -8,6 +8,7 @@ from torch import nn
 
 from support import FLOATS, INF, assert_same, npu
 from support.models import MaskedTransformer, train_masked_transformer
+from torch_npu_sim import use_chip
 
 unscale = torch._amp_foreach_non_finite_check_and_unscale_
 

@@ -38,7 +38,7 @@ def test_the_fallback_can_be_forbidden():
         import pytest
         x = torch.full((2,), 3.0).npu()
         for _ in range(2):
-            with pytest.raises(RuntimeError, match="'aten::lgamma.out' .* CPU fallback is disabled"):
+            with pytest.raises(RuntimeError, match="'aten::lgamma.out' .* fallback is disabled"):
                 x.lgamma_()
         assert x.exp().log().round().tolist() == [3, 3]
         """,

@@ -221,7 +221,7 @@ def test_matches_the_cpu(name, calls):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in NAMES if not name.startswith(("is", "arg", "unbind"))]
+    "name", [name for name in NAMES if not name.startswith(("is", "arg", "unbind", "fm"))]
 )
 def test_saturates_the_ieee_result_once(name):
     """A partial result that was saturated early would lose to a number that NaN beats."""

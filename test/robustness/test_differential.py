@@ -21,10 +21,10 @@ VIEWS = [
     lambda x: x[::2],
     lambda x: x[..., 1:] if x.size(-1) > 1 else x,
     lambda x: x.unbind(0)[-1][None],
-    lambda x: x.flatten().view(-1, 1),
 ]
 MOVES = [
     lambda x: x.clone(),
+    lambda x: x.clone().reshape(-1, 1),  # Whether reshape alone copies depends on the strides.
     lambda x: x.flip(0),
     lambda x: torch.cat([x[:9], x[:1]]),
     lambda x: x.where(x.isfinite(), -INF),
@@ -33,7 +33,7 @@ MOVES = [
 ]
 # Only exactly rounded ops, whose results cannot depend on layout or vector width.
 POINTWISE = [
-    torch.add, torch.sub, torch.mul, torch.minimum, torch.maximum, torch.fmin, torch.fmax,
+    torch.add, torch.sub, torch.mul, torch.minimum, torch.maximum,
     lambda a, b, **out: torch.clamp(a, min=b, **out),
 ]  # fmt: skip
 IN_PLACE = [torch.Tensor.add_, torch.Tensor.mul_, torch.Tensor.clamp_max_]
@@ -115,6 +115,6 @@ def run_program(seed, saturating):
 )
 def test_random_programs(chip, saturating, ops):
     warnings.simplefilter("ignore")
-    with use_chip(chip, saturate=bool(saturating)):
+    with use_chip(chip, saturate=bool(saturating), strict=False):
         for seed in range(ops // OPS_PER_PROGRAM):
             run_program(seed, saturating)

@@ -14,7 +14,7 @@ from support import assert_near, npu, run, run_code
 from torch_npu_sim import trace, use_chip
 
 
-@pytest.mark.usefixtures("either_mode")
+@pytest.mark.usefixtures("either_mode", "exact_products")
 def test_eight_threads_on_two_cards():
     def train(seed, device):
         x = torch.randn(300, 200, generator=torch.Generator().manual_seed(seed)).to(device)

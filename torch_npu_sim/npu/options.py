@@ -1,4 +1,4 @@
-"""torch_npu's switches for how an op runs. docs/numerics.md says what each changes."""
+"""torch_npu's switches for how an op runs. docs/ops.md says what each changes."""
 
 import enum
 import warnings

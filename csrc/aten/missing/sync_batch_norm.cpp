@@ -45,7 +45,7 @@ op::Results gather_stats(const op::Args& args) {
   };
   update(args.tensor("running_mean"), mean);
   update(args.tensor("running_var"), squares.div(total.sub(1)));
-  return {mean, squares.div(total).add_(eps).rsqrt_()};
+  return {args.like("mean", mean), args.like("mean", squares.div(total).add_(eps).rsqrt_())};
 }
 
 op::Results normalise(const op::Args& args) {
