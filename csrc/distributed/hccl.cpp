@@ -26,7 +26,7 @@ constexpr int kSendTag = 1;
 // From this size on, among three ranks or more, it pays for each to reduce only its own share.
 constexpr size_t kSharedReductionBytes = size_t{1} << 16;
 
-const Tensor& only(const Tensors& tensors) {
+Tensor only(const Tensors& tensors) {
   TORCH_CHECK(tensors.size() == 1, "hccl takes one tensor per call, but got ", tensors.size());
   return contiguous(tensors[0]);
 }
@@ -201,8 +201,8 @@ WorkPtr Hccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options)
 
 WorkPtr Hccl::allgather(TensorLists& outputs, Tensors& inputs,
                         const c10d::AllgatherOptions& options) {
-  const Tensors& received = dense_and_alike(per_rank(outputs));
-  const Tensor& input = only(inputs);
+  const Tensors received = dense_and_alike(per_rank(outputs));
+  const Tensor input = only(inputs);
   check_movable("allgather", input);
   if (have_one_shape(received)) {
     check_same_card("scatter/gather", received[0], input);
@@ -251,7 +251,7 @@ WorkPtr Hccl::all_gather_uneven(const Tensor& output, const Tensor& input, const
 
 // torch_npu builds it on all_gather, so sizes may differ.
 WorkPtr Hccl::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  const Tensor& input = only(inputs);
+  const Tensor input = only(inputs);
   check_movable("gather", input);
   const bool is_root = options.rootRank == rank_;
   const Tensors received = is_root ? dense_and_alike(per_rank(outputs)) : nothing();

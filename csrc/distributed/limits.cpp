@@ -103,21 +103,21 @@ void check_offset(const Tensor& tensor) {
 
 }  // namespace
 
-const Tensor& on_card(const Tensor& tensor) {
+Tensor on_card(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_privateuseone() && tensor.layout() == c10::kStrided,
               "Tensors must be NPU and dense, but got a ", tensor.layout(), " one on ",
               tensor.device());
   return tensor;
 }
 
-const Tensor& contiguous(const Tensor& tensor) {
+Tensor contiguous(const Tensor& tensor) {
   TORCH_CHECK(on_card(tensor).is_contiguous(tensor.suggest_memory_format()),
               "Tensors must be contiguous");
   check_offset(tensor);
   return tensor;
 }
 
-const std::vector<Tensor>& dense_and_alike(const std::vector<Tensor>& tensors) {
+std::vector<Tensor> dense_and_alike(const std::vector<Tensor>& tensors) {
   TORCH_CHECK(!tensors.empty(), "Tensor list must be nonempty");
   for (const Tensor& tensor : tensors) {
     TORCH_CHECK(on_card(tensor).dtype() == tensors[0].dtype(), "Tensors must have identical type");

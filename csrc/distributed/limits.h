@@ -7,9 +7,9 @@
 namespace npu_sim::distributed {
 
 // These return their argument. Bad strides fail with NCCL too, so `strict` does not lift that.
-const at::Tensor& on_card(const at::Tensor& tensor);
-const at::Tensor& contiguous(const at::Tensor& tensor);
-const std::vector<at::Tensor>& dense_and_alike(const std::vector<at::Tensor>& tensors);
+at::Tensor on_card(const at::Tensor& tensor);
+at::Tensor contiguous(const at::Tensor& tensor);
+std::vector<at::Tensor> dense_and_alike(const std::vector<at::Tensor>& tensors);
 
 // Hccl sees an address and a count, so it takes elements in the order of memory.
 at::Tensor in_memory_order(const at::Tensor& tensor);

@@ -43,7 +43,7 @@ distributed::WorkPtr batch_isend_irecv(Hccl& group, const std::vector<std::strin
 
 }  // namespace
 
-void bind_distributed(py::module_& module) {
+void bind_distributed(const py::module_& module) {
   py::module_::import("torch.distributed");  // It binds the base classes.
   py::class_<Hccl, c10d::Backend, c10::intrusive_ptr<Hccl>> group(module, "ProcessGroupHCCL");
 

@@ -4,6 +4,6 @@
 
 namespace npu_sim::python {
 
-void bind_distributed(pybind11::module_& module);
+void bind_distributed(const pybind11::module_& module);
 
 }  // namespace npu_sim::python
