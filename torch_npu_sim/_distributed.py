@@ -1,11 +1,7 @@
 """The "hccl" process group backend, and the functions that torch_npu adds to it."""
 
-import os
-import socket
 import warnings
 from collections.abc import Sequence
-from datetime import timedelta
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -14,31 +10,6 @@ from torch._C._distributed_c10d import ReduceScatterOptions, Work
 from torch.distributed import distributed_c10d as c10d
 
 from torch_npu_sim._C import ProcessGroupHCCL
-
-
-def _network() -> str:
-    """Equal for two processes only if they can reach each other on loopback."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/net').readlink()}"
-    except OSError:
-        return os.urandom(16).hex()
-
-
-def connect_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
-    """The transport of a ProcessGroupHCCL. On one machine it listens only on loopback."""
-    # A launcher's store outlives the group, and a second group of this name must not read its keys.
-    store = dist.PrefixStore(f"hccl{(store.add('hccl/joined', 1) - 1) // size}", store)
-    store.set(f"network{rank}", _network())
-    keys = [f"network{each}" for each in range(size)]
-    store.wait(keys, timeout)
-    gloo: Any = dist.ProcessGroupGloo
-    if os.environ.get("GLOO_SOCKET_IFNAME") or len({store.get(key) for key in keys}) > 1:
-        return gloo(store, rank, size, timeout)
-    options = gloo._Options()
-    options._timeout = timeout
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    return gloo(store, rank, size, options)
 
 
 def _create(group: Any, options: object) -> ProcessGroupHCCL:

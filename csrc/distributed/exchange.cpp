@@ -3,13 +3,14 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
+#include <map>
+
 #include "runtime/streams/queue.h"
 
 namespace npu_sim::distributed {
 namespace {
 
 using at::Tensor;
-using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
 // Goes ahead of a tensor, or holds it if it is small.
 struct Header {
@@ -40,29 +41,84 @@ struct Header {
   at::ScalarType dtype = at::kByte;
 };
 
+// Moves the bytes of contiguous tensors, over the exchange's links or else by Gloo.
+class Carrier {
+ public:
+  Carrier(const Exchange& exchange, c10d::Backend& gloo) : exchange_(exchange), gloo_(gloo) {
+    if (exchange.links) {
+      local_.emplace(*exchange.links);
+    }
+  }
+
+  void send(Tensor tensor, int peer) {
+    std::vector tensors{std::move(tensor)};
+    if (local_) {
+      local_->send(peer, hold(tensors[0]));
+    } else {
+      sending_.push_back(gloo_.send(tensors, peer, exchange_.tag));
+    }
+  }
+
+  // One at a time for each peer.
+  void receive(Tensor tensor, int peer) {
+    std::vector tensors{std::move(tensor)};
+    if (local_) {
+      local_->receive(peer, hold(tensors[0]));
+    } else {
+      receiving_[peer] = peer == kAnyRank ? gloo_.recvAnysource(tensors, exchange_.tag)
+                                          : gloo_.recv(tensors, peer, exchange_.tag);
+    }
+  }
+
+  void finish_receiving(int peer) {
+    const runtime::Queue::Waiting waiting;
+    if (local_) {
+      local_->finish_receiving(peer, exchange_.timeout);
+    } else {
+      receiving_.at(peer)->wait(exchange_.timeout);
+      receiving_.erase(peer);
+    }
+  }
+
+  void finish() {
+    while (!receiving_.empty()) {
+      finish_receiving(receiving_.begin()->first);
+    }
+    const runtime::Queue::Waiting waiting;
+    if (local_) {
+      local_->finish(exchange_.timeout);
+    }
+    for (const auto& work : sending_) {
+      work->wait(exchange_.timeout);
+    }
+  }
+
+ private:
+  std::span<char> hold(const Tensor& tensor) {
+    held_.push_back(tensor);
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a tensor that is sent is only read.
+    return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), tensor.nbytes()};
+  }
+
+  const Exchange& exchange_;
+  c10d::Backend& gloo_;
+  std::optional<Links::Transfers> local_;
+  std::vector<Tensor> held_;
+  std::vector<c10::intrusive_ptr<c10d::Work>> sending_;
+  std::map<int, c10::intrusive_ptr<c10d::Work>> receiving_;
+};
+
 }  // namespace
 
 int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList received) const {
   const int rank = gloo.getRank();
   std::vector<Header> outgoing(sent.size());
   std::vector<Header> incoming(received.size());
-  Works headers(received.size());
-  Works rest;
-  const auto send = [&](Tensor tensor, int peer) {
-    std::vector tensors{std::move(tensor)};
-    rest.push_back(gloo.send(tensors, peer, tag));
-  };
-  const auto receive = [&](Tensor tensor, int peer) {
-    std::vector tensors{std::move(tensor)};
-    return peer == kAnyRank ? gloo.recvAnysource(tensors, tag) : gloo.recv(tensors, peer, tag);
-  };
-  const auto wait = [&](c10d::Work& work) {
-    const runtime::Queue::Waiting waiting;
-    work.wait(timeout);
-  };
-
+  Carrier carrier(*this, gloo);
   for (size_t i = 0; i < received.size(); ++i) {
-    headers[i] = peers[i] == rank ? nullptr : receive(incoming[i].bytes(), peers[i]);
+    if (peers[i] != rank) {
+      carrier.receive(incoming[i].bytes(), peers[i]);
+    }
   }
   for (size_t i = 0; i < sent.size(); ++i) {
     Header& header = outgoing[i] = {purpose, sent[i], seat};
@@ -72,9 +128,9 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
     if (header.holds_tensor()) {
       header.held().view(sent[i].sizes()).copy_(sent[i]);
     }
-    send(header.bytes(), peers[i]);
+    carrier.send(header.bytes(), peers[i]);
     if (!header.holds_tensor()) {
-      send(sent[i].resolve_conj().resolve_neg().contiguous(), peers[i]);
+      carrier.send(sent[i].resolve_conj().resolve_neg().contiguous(), peers[i]);
     }
   }
 
@@ -85,11 +141,12 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
   int sender = rank;
   for (size_t i = 0; i < received.size(); ++i) {
     const bool is_own = peers[i] == rank;
+    sender = rank;
     if (!is_own) {
-      wait(*headers[i]);
+      carrier.finish_receiving(peers[i]);
       seats.push_back(incoming[i].seat);
+      sender = incoming[i].seat.rank;
     }
-    sender = is_own ? rank : headers[i]->sourceRank();
     Header& header = is_own ? outgoing[i] : incoming[i];
     const Header expected(purpose, received[i], seat);
     const bool agrees = header.agrees_with(expected);
@@ -100,7 +157,7 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
       const bool direct =
           agrees && received[i].is_contiguous() && !received[i].is_conj() && !received[i].is_neg();
       values = direct ? received[i] : at::empty({header.count}, header.dtype);
-      rest.push_back(receive(values, sender));
+      carrier.receive(values, sender);
     }
     if (!agrees) {
       disagreement = c10::str("rank ", sender, " sends ", header.text(), ", but rank ", rank,
@@ -109,9 +166,7 @@ int Exchange::run(c10d::Backend& gloo, at::TensorList sent, at::TensorList recei
       copies.emplace_back(received[i], values);
     }
   }
-  for (const auto& work : rest) {
-    wait(*work);
-  }
+  carrier.finish();
   check_seats(seats);
   TORCH_CHECK(disagreement.empty(), "hccl: mismatch between ranks: ", disagreement,
               ". Every rank must make the same call, with the same size and dtype. (EI0005: The "

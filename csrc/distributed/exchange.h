@@ -1,8 +1,9 @@
-// Messages between ranks, of which every collective is made. Gloo only carries the bytes.
+// Messages between ranks, of which every collective is made.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "distributed/links.h"
 #include "distributed/seat.h"
 
 namespace npu_sim::distributed {
@@ -16,6 +17,7 @@ struct Exchange {
   int tag;
   std::chrono::milliseconds timeout;
   Seat seat;
+  std::shared_ptr<const Links> links;  // They carry the bytes. If null, Gloo does.
 
   // Each list is empty or has a host tensor for each peer. Returns the last sender.
   [[nodiscard]] int run(c10d::Backend& gloo, at::TensorList sent, at::TensorList received) const;

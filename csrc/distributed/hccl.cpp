@@ -110,14 +110,23 @@ struct Hccl::Call {
   bool async;
 };
 
-Hccl::Hccl(c10::intrusive_ptr<Backend> gloo, const HcclOptions& options)
+Hccl::Hccl(c10::intrusive_ptr<Backend> gloo, std::shared_ptr<const Links> links,
+           const HcclOptions& options)
     : BackendWithOptions(gloo->getRank(), gloo->getSize(),
                          c10::make_intrusive<HcclOptions>(options)),
       gloo_(std::move(gloo)),
+      links_(std::move(links)),
       communicators_(rank_, options.group_id, options.config) {
   const std::scoped_lock lock(runtime::fork_safe_mutex<Hccl>());
   std::erase_if(all_collective_queues(), std::mem_fn(&std::weak_ptr<Queue>::expired));
   all_collective_queues().push_back(queue_);
+}
+
+void Hccl::abort() {
+  if (links_) {
+    links_->cut();
+  }
+  gloo_->abort();
 }
 
 void Hccl::shutdown() {
@@ -131,7 +140,7 @@ Hccl::Call Hccl::start(OpType type, const Tensors& results, const CallOptions& o
   std::iota(peers.begin(), peers.end(), 0);
   const auto timeout = options.timeout > kNoTimeout ? options.timeout : this->options->timeout;
   return {c10::make_intrusive<Collective>(gloo_, type, results),
-          {"", std::move(peers), kCollectiveTag, timeout, seat},
+          {"", std::move(peers), kCollectiveTag, timeout, seat, links_},
           compat::is_async(options)};
 }
 

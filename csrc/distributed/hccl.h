@@ -22,12 +22,13 @@ class Hccl final : public compat::BackendWithOptions {
   using Sizes = std::vector<int64_t>;
   using TensorLists = std::vector<Tensors>;
 
-  // `gloo` carries its messages.
-  Hccl(c10::intrusive_ptr<Backend> gloo, const HcclOptions& options);
+  // `gloo` carries its messages, except those of collectives if there are `links`.
+  Hccl(c10::intrusive_ptr<Backend> gloo, std::shared_ptr<const Links> links,
+       const HcclOptions& options);
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class's signature.
   const std::string getBackendName() const override { return "hccl"; }
-  void abort() override { gloo_->abort(); }
+  void abort() override;
   void shutdown() override;
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collective_count_; }
@@ -100,6 +101,7 @@ class Hccl final : public compat::BackendWithOptions {
   [[nodiscard]] Tensors split_rows(const at::Tensor& tensor, const Sizes& rows) const;
 
   c10::intrusive_ptr<Backend> gloo_;
+  std::shared_ptr<const Links> links_;
   Communicators communicators_;
   std::atomic<uint64_t> collective_count_ = 0;
   std::shared_ptr<runtime::Queue> queue_ = std::make_shared<runtime::Queue>();

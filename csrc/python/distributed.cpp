@@ -20,9 +20,12 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 // Torch ships no headers for Gloo, so Python has to make it.
 c10::intrusive_ptr<Hccl> connect(const py::object& store, int rank, int size,
                                  const HcclOptions& options) {
-  const py::object gloo = py::module_::import("torch_npu_sim._distributed")
-                              .attr("connect_gloo")(store, rank, size, options.timeout);
-  return c10::make_intrusive<Hccl>(gloo.cast<c10::intrusive_ptr<c10d::Backend>>(), options);
+  auto [gloo, sockets] =
+      py::module_::import("torch_npu_sim._transport")
+          .attr("connect")(store, rank, size, options.timeout)
+          .cast<std::pair<c10::intrusive_ptr<c10d::Backend>, std::vector<int>>>();
+  auto links = sockets.empty() ? nullptr : std::make_shared<distributed::Links>(std::move(sockets));
+  return c10::make_intrusive<Hccl>(std::move(gloo), std::move(links), options);
 }
 
 distributed::WorkPtr batch_isend_irecv(Hccl& group, const std::vector<std::string>& kinds,

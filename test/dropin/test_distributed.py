@@ -34,9 +34,10 @@ def test_what_torch_npu_refuses_and_adds(tmp_path):
     assert done.stdout.count("finished") == 2
 
 
-def test_three_ranks_however_they_wait(port):
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_three_ranks_however_they_wait(nodes, port):
     environment = {**LOOPBACK, "NPU_SIM_DEVICES": "3"}
-    done = run(RANKS / "completion.py", f"tcp://127.0.0.1:{port}", env=environment)
+    done = run(RANKS / "completion.py", f"tcp://127.0.0.1:{port}", nodes, env=environment)
     assert done.stdout.count("finished") == 3
 
 

@@ -13,6 +13,7 @@ from torch_npu_sim import trace, use_chip
 WORLD, rank = 3, 0
 while rank + 1 < WORLD and os.fork() == 0:
     rank += 1
+os.environ["GROUP_RANK"] = str(rank % int(sys.argv[2]))  # The node, which picks the transport.
 torch.set_num_threads(1)
 torch.npu.set_device(rank)
 dist.init_process_group("hccl", sys.argv[1], rank=rank, world_size=WORLD)
