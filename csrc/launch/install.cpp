@@ -142,9 +142,11 @@ void call_custom_op(const c10::OperatorHandle& op, c10::Stack* stack) {
 }
 
 void refuse_layout(const c10::OperatorHandle& op, c10::Stack* /*stack*/) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      false, "The npu simulator supports only dense (strided) tensors, but '", op.operator_name(),
-      "' uses a sparse, quantized or nested one. Run it on the CPU.");
+  TORCH_CHECK_NOT_IMPLEMENTED(false,
+                              "The npu simulator supports only dense (strided) tensors, and a few "
+                              "ops on sparse COO ones, but '",
+                              op.operator_name(),
+                              "' uses a sparse, quantized or nested one. Run it on the CPU.");
 }
 
 void install_fallbacks() {
@@ -166,8 +168,9 @@ void install_fallbacks() {
         DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
     const auto refuse = c10::KernelFunction::makeFromBoxedFunction<refuse_layout>();
     keep(dispatcher.registerFallback(key, refuse, kOwner));
-    // Its composite would get past the fallback.
-    register_kernel(op::find_op("_to_copy"), key, refuse);
+    if (key != DispatchKey::SparsePrivateUse1) {
+      register_kernel(op::find_op("_to_copy"), key, refuse);  // Its composite would get past.
+    }
   }
 }
 

@@ -13,21 +13,26 @@ using runtime::DtypeSet;
 
 struct ValueDtypes {
   explicit ValueDtypes(const op::Args& args) {
+    bool has_number = false;
     for (size_t i = 0; i < args.values.size(); ++i) {
       const op::Spec::Argument& argument = args.op.arguments[i];
+      has_number |= argument.kind == op::Spec::Kind::kNumber &&
+                    !args.op.handle.schema().arguments()[i].default_value();
       if (!argument.holds_tensors() || argument.selector || argument.out) {
         continue;
       }
       op::for_each_tensor(args.values[i], [&](const Tensor& tensor) {
-        if (tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
-            (all != 0 && tensor.scalar_type() == at::kFloat &&
-             args.op.record.names(Fact::kKeepsWide, argument.name))) {
-          return;
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+          has_number = true;
+        } else if (all == 0 || tensor.scalar_type() != at::kFloat ||
+                   !args.op.record.names(Fact::kKeepsWide, argument.name)) {
+          first = all == 0 ? tensor.scalar_type() : first;
+          all |= dtype_set(tensor.scalar_type());
         }
-        first = all == 0 ? tensor.scalar_type() : first;
-        all |= dtype_set(tensor.scalar_type());
       });
     }
+    // A number promotes bools, which are then no longer the op's dtype.
+    all |= has_number && first == at::kBool ? dtype_set(at::kLong) : 0;
   }
 
   ScalarType first = ScalarType::Undefined;

@@ -17,6 +17,13 @@ with Path(__file__).with_name("known_gaps.tsv").open() as table:
     KNOWN_GAPS = {(row["entry"], row["check"]) for row in csv.DictReader(table, delimiter="\t")}
 
 
+# By the rules in docs/ops.md, these give the CPU's values in another dtype.
+OTHER_DTYPES = {
+    **dict.fromkeys(["native_layer_norm", "native_batch_norm"], "fp32 statistics"),
+    **dict.fromkeys([f"nn.functional.max_pool{n}d" for n in (1, 2, 3)], "int32 indices"),
+}
+
+
 @pytest.fixture(autouse=True)
 def expect_known_gaps(request):
     warnings.simplefilter("ignore")
@@ -39,6 +46,8 @@ def compare(actual, expected, exact_answer=None):
                 raise
             assert got.dtype == wanted.dtype
             exact = tree_leaves(exact_answer())[i]
+            assert torch.equal(got.isfinite(), wanted.isfinite())
+            got, wanted, exact = (t.nan_to_num(0, 0, 0) for t in (got, wanted, exact))
             rounding = torch.finfo(got.dtype).eps * exact.abs().max()
             assert (got - exact).abs().max() <= 2 * (wanted - exact).abs().max() + rounding
 
@@ -57,6 +66,9 @@ def test_forward(op):
             if op.name in UNINITIALISED:
                 assert (actual.shape, actual.stride()) == (expected.shape, expected.stride())
                 continue
+            if op.name in OTHER_DTYPES and isinstance(actual, tuple):
+                rest = zip(actual[1:], expected[1:], strict=True)
+                actual = (actual[0], *(got.cpu().to(wanted.dtype) for got, wanted in rest))
             compare(actual, expected, lambda call=call: invoke(op, widened(on("cpu", op, call))))
             compare(tensors_in(device_call), tensors_in(host_call))
 

@@ -254,6 +254,11 @@ def test_small_differences():
     assert (sevens % 0).tolist() == [7, -7]
     assert (9 % divisors).tolist() == [9, 1]
     assert sevens.remainder_(divisors).tolist() == [7, 1]
+    flags = npu([True, False], torch.bool)
+    assert_same(
+        (flags**flags, flags**2, flags % 2),
+        (torch.tensor([True, True]), *[torch.tensor([1, 0])] * 2),
+    )
     assert f32([-0.3, -0.0, -0.6]).round().signbit().tolist() == [False, False, True]
 
 

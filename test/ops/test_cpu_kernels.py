@@ -94,11 +94,10 @@ def test_exception_in_a_kernel_leaves_the_bridge_clean():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda: torch.eye(2, device="npu").to_sparse(),
-        lambda: torch.eye(2).to_sparse().npu(),
+        lambda: torch.eye(2, device="npu").to_sparse_csr(),
+        lambda: torch.eye(2).to_sparse().npu().sin(),
         lambda: torch.eye(2).to_sparse_csr().npu(),
         lambda: torch.quantize_per_tensor(torch.ones(2, device="npu"), 0.1, 0, torch.qint8),
-        lambda: nn.Embedding(3, 2, sparse=True).npu()(npu([1], torch.long)).sum().backward(),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
