@@ -1,6 +1,7 @@
 #include "python/testing.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include "launch/launch.h"
 #include "runtime/generator.h"
@@ -17,6 +18,14 @@ struct Blocker final : launch::Executor {
   }
 };
 
+struct CpuRouteCounter final : launch::Executor {
+  void run(launch::Launch& launch, launch::KernelRef kernel) override {
+    count += launch.on_chip ? 0 : 1;
+    launch::host_executor().run(launch, kernel);
+  }
+  int64_t count = 0;
+};
+
 }  // namespace
 
 void bind_testing(pybind11::module_& module) {
@@ -28,6 +37,14 @@ void bind_testing(pybind11::module_& module) {
     auto* cpu = at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
     cpu->set_current_seed(seed);
     cpu->set_engine(runtime::host_generator(seed, 0).get<at::CPUGeneratorImpl>()->engine());
+  });
+  // Calls `work`. Returns its result, and how many of its ops a card leaves to the CPU.
+  module.def("count_cpu_routes", [](const pybind11::function& work) {
+    CpuRouteCounter counter;
+    launch::Executor& outer = launch::exchange_executor(counter);
+    const auto restore = c10::make_scope_exit([&] { launch::exchange_executor(outer); });
+    const pybind11::object result = work();
+    return pybind11::make_tuple(result, counter.count);
   });
   module.def("block_launches", [](bool blocked) {
     static Blocker blocker;

@@ -18,6 +18,9 @@ struct ValueDtypes {
       const op::Spec::Argument& argument = args.op.arguments[i];
       has_number |= argument.kind == op::Spec::Kind::kNumber &&
                     !args.op.handle.schema().arguments()[i].default_value();
+      if (argument.kind == op::Spec::Kind::kDtype && !args.values[i].isNone()) {
+        all |= dtype_set(args.values[i].toScalarType());
+      }
       if (!argument.holds_tensors() || argument.selector || argument.out) {
         continue;
       }
@@ -108,6 +111,8 @@ op::Results run_widened(const op::Args& args, DtypeSet dtypes, op::KernelRef ker
   for (size_t i = 0; i < args.values.size(); ++i) {
     if (args.op.arguments[i].holds_tensors() && !args.op.arguments[i].selector) {
       conversions.convert(args, i, found.all, wide);
+    } else if (args.op.arguments[i].kind == op::Spec::Kind::kDtype && !args.values[i].isNone()) {
+      args.values[i] = wide;
     }
   }
   op::Results results = kernel(args);

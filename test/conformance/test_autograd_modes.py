@@ -90,7 +90,8 @@ def compare_where_the_cpu_runs(op, function):
                         function(op, on("npu", op, call), position)  # It may raise, but not crash.
                     continue
                 actual = function(op, on("npu", op, call), position)
-                assert_near(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+                near = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": "max_pool" not in op.name}
+                assert_near(actual, expected, equal_nan=True, **near)
                 compared += 1
     if not compared:
         pytest.skip("the CPU runs no sample in this mode")

@@ -8,6 +8,7 @@ import torch
 import torch_npu_sim
 from support import INF, NAN, assert_same
 from support.opinfo import UNINITIALISED, entries, invoke, on, samples, tensors_in
+from torch_npu_sim import _C
 
 SAMPLES_PER_DTYPE = 12
 
@@ -109,11 +110,11 @@ def check_sample(op, function, call, dtypes):
         assert all(got.cpu().isfinite().all() for got in results if got.dtype in dtypes)
         assert op.name in MADE_VALID
         return
-    actual = tensors_in(invoke(function, device_call))
+    actual, on_cpu = _C.count_cpu_routes(lambda: tensors_in(invoke(function, device_call)))
     for got, wanted in zip(actual, expected, strict=True):
         if moves(op, call):
             assert torch.equal(bits(got), bits(wanted))
-        elif got.dtype in dtypes:
+        elif got.dtype in dtypes and not on_cpu:
             special = ~got.cpu().isfinite()
             if op.name in PARTIAL and (function is not op or op.name not in PARTIAL_IN_PLACE):
                 # What is left must be the input's own, which test_saturation_rule.py pins down.

@@ -244,6 +244,22 @@ def test_a_scaled_sum_rounds_once(op, dtype):
     assert_same(op(x.npu(), y.npu(), alpha=alpha), op(x.float(), y.float(), alpha=alpha).to(dtype))
 
 
+@pytest.mark.parametrize("op", [torch._softmax, torch._log_softmax])
+def test_softmax_from_half_to_float(op):
+    x = torch.randn(3, 5).half()
+    assert_near(op(x.npu(), 1, True), op(x.float(), 1, False))
+
+
+def test_long_16_bit_reductions_round_once():
+    ones, classes = torch.ones(5000, 2).half(), torch.zeros(5000).long()
+    assert F.nll_loss(ones.npu() / 3, classes.npu()).item() == -(ones / 3)[0, 0].item()
+    factors = (1 + torch.rand(15, 64)).half()
+    assert_same(factors.npu().prod(0, dtype=torch.half), factors.float().prod(0).half())
+    bias = torch.zeros(2).half().npu().requires_grad_()
+    F.layer_norm(ones.npu(), [2], None, bias).sum().backward()
+    assert bias.grad.tolist() == [5000, 5000]
+
+
 def test_small_differences():
     assert_same(
         F.one_hot(npu([5, 1, -1], torch.int32), 2), torch.tensor([[0, 0], [0, 1], [0, 0]]).int()
