@@ -1,9 +1,8 @@
 // npu_rotary_mul: x * r1 + rot(x) * r2.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ceil_div.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
 
+#include "npu/rotation.h"
 #include "op/registry.h"
 #include "rules/precision.h"
 #include "rules/refusal.h"
@@ -12,8 +11,6 @@ namespace npu_sim::npu {
 namespace {
 
 using at::Tensor;
-
-enum class Mode : uint8_t { kHalf, kInterleave, kQuarter, kInterleaveHalf };
 
 Mode mode_of(const op::Args& args) {
   constexpr std::array kNames{"half", "interleave", "quarter", "interleave-half"};
@@ -26,19 +23,6 @@ Mode mode_of(const op::Args& args) {
   rules::check(args, "two_modes", mode <= Mode::kInterleave,
                "The rotary_mode of npu_rotary_mul should be half or interleave.");
   return mode;
-}
-
-// Each pair (a, b) becomes (-b, a). Its transpose is its negative.
-Tensor rotated(Mode mode, const Tensor& x) {
-  if (mode == Mode::kInterleave) {
-    const auto pair = x.unflatten(-1, {-1, 2}).unbind(-1);
-    return at::stack({pair[1].neg(), pair[0]}, -1).flatten(-2);
-  }
-  if (mode == Mode::kQuarter) {
-    return rotated(Mode::kHalf, x.unflatten(-1, {2, -1})).flatten(-2);
-  }
-  const auto pair = x.chunk(2, -1);
-  return at::cat({pair[1].neg(), pair[0]}, -1);
 }
 
 // Reads the last dimension as a matrix of this shape, column by column.

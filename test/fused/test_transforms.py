@@ -4,11 +4,14 @@ import pytest
 import torch
 import torch_npu
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_near, assert_same, npu
 from support.opinfo import tensors_in
+from torch_npu_sim import use_chip
 
 ops = torch.ops.npu
 
@@ -19,6 +22,10 @@ def randn(*shape):
 
 def places(n):
     return torch.randperm(n, dtype=torch.int32).npu()
+
+
+def int8(*shape):
+    return torch.randint(-9, 9, shape, dtype=torch.int8).npu()
 
 
 # Each makes the arguments for `n` tokens.
@@ -32,6 +39,9 @@ DIFFERENTIABLE = {
     "npu_moe_token_permute": lambda n: (randn(n, 8), places(n)),
     "npu_moe_token_unpermute": lambda n: (randn(n, 8), places(n), randn(n, 1)),
     "npu_dtype_cast": lambda n: (randn(n, 8), torch.float32),
+    "npu_fast_gelu": lambda n: (randn(n, 8),),
+    "npu_linear": lambda n: (randn(n, 8), randn(4, 8), randn(4)),
+    "npu_scaled_masked_softmax": lambda n: (randn(n, 2, 2, 8), randn(n, 1, 2, 8) > 0, 0.5),
 }
 OTHERS = {
     "npu_add_rms_norm": lambda n: (randn(n, 8), randn(n, 8), randn(8)),
@@ -132,3 +142,35 @@ def test_a_dynamic_size_compiles_once(name):
         if inputs:
             assert_same(*(torch.autograd.grad(y.square().sum(), inputs) for y in results))
     assert counter.frame_count == 1
+
+
+SHAPES_ONLY = {
+    "batch_norm_reduce": lambda: (randn(3, 4).half(), 0.1),
+    "batch_norm_gather_stats_update": lambda: (*randn(3, 2, 4), None, None, 0.1, 9.0, places(2)),
+    "npu_masked_fill_range": lambda: (randn(4), places(1)[None], places(1)[None], randn(1)),
+    "npu_renorm_backward": lambda: (randn(3, 4), randn(3, 4), 2, 0, 1),
+    "npu_sign_bits_pack": lambda: (randn(30), 2),
+    "npu_sign_bits_unpack": lambda: (int8(3).byte(), 2, torch.float16),
+    "npu_moe_gating_top_k_softmax": lambda: (randn(3, 8), None, 2),
+    "npu_interleave_rope": lambda: (*randn(3, 2, 1, 3, 64).half(),),
+    "npu_apply_rotary_pos_emb": lambda: (*randn(4, 2, 3, 1, 128),),
+    "npu_mrope": lambda: (places(3), randn(3, 64), randn(3, 32), randn(3, 32), 32),
+    "npu_quantize": lambda: (randn(3, 8), randn(8), None, torch.quint4x2, -1, False),
+    "npu_dynamic_quant": lambda: (randn(3, 8).half(),),
+    "npu_dequant_bias": lambda: (int8(3, 8).int(), randn(8), None, None),
+    "npu_quant_matmul": lambda: (int8(2, 3, 8), int8(8, 4), randn(4)),
+    "npu_prompt_flash_attention": lambda: (*randn(3, 2, 3, 16).half(),),
+    "npu_incre_flash_attention": lambda: (*randn(3, 2, 1, 16).half(),),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES_ONLY)
+def test_symbolic_shapes_are_the_kernels(name):
+    def layouts(results):
+        return [(x.shape, x.stride(), x.dtype) for x in tensors_in(results)]
+
+    with use_chip("Ascend910B3"):
+        arguments = SHAPES_ONLY[name]()
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        fakes = [mode.from_tensor(x) if torch.is_tensor(x) else x for x in arguments]
+        assert layouts(op_of(name)(*fakes)) == layouts(op_of(name)(*arguments))
