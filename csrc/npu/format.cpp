@@ -1,6 +1,7 @@
 // The ops that give a storage a format, and its place in a checkpoint. They follow
 // FormatCastKernelNpu.cpp in Ascend/pytorch and conversion/npu_format_cast in hicann/ops-math.
 #include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/jit/serialization/pickler.h>
 
 #include "op/registry.h"
@@ -228,7 +229,7 @@ void describe(const Tensor& tensor, Description& description) {
   }
 }
 
-void restore(const Tensor& tensor, Description& description) {
+void restore(const Tensor& tensor, const Description& description) {
   for (const chip::FormatInfo& info : chip::all_formats()) {
     if (description.contains(c10::str("npu_format_/", info.name))) {
       const at::NoGradGuard no_grad;

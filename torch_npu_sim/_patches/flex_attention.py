@@ -7,7 +7,7 @@ import torch
 
 from torch_npu_sim._patches.on_import import on_import
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 def _accept_the_device(module: Any) -> None:

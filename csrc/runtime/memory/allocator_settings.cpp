@@ -1,6 +1,8 @@
 // The options and their errors are from NPUAllocatorConfig.cpp in Ascend/pytorch.
 #include "runtime/memory/allocator_settings.h"
 
+#include <c10/util/env.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -99,14 +101,12 @@ void apply(std::string_view settings, bool is_change) {
 }  // namespace
 
 void read_allocator_settings() {
-  const char* own = std::getenv("PYTORCH_NPU_ALLOC_CONF");
-  const char* common = std::getenv("PYTORCH_ALLOC_CONF");
-  TORCH_CHECK(own == nullptr || common == nullptr || !rules().strict,
+  const auto own = c10::utils::get_env("PYTORCH_NPU_ALLOC_CONF");
+  const auto common = c10::utils::get_env("PYTORCH_ALLOC_CONF");
+  TORCH_CHECK(!own || !common || !rules().strict,
               "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF have been set, please set only "
               "one of them.");
-  if (const char* settings = own != nullptr ? own : common) {
-    apply(settings, /*is_change=*/false);
-  }
+  apply(own.value_or(common.value_or("")), /*is_change=*/false);
 }
 
 void change_allocator_settings(std::string_view settings) { apply(settings, /*is_change=*/true); }
