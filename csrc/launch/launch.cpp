@@ -1,6 +1,7 @@
 #include "launch/launch.h"
 
 #include "op/listener.h"
+#include "rules/formats.h"
 #include "rules/route.h"
 #include "rules/steps.h"
 #include "runtime/device.h"
@@ -63,6 +64,7 @@ Launch::Launch(const op::Spec& spec, op::Values values, const rules::Inspection&
       has_one_dtype(inspection.has_one_dtype()),
       on_chip(!rules::leaves_card(spec, values, *rules.chip.family)) {
   if (on_chip) {
+    rules::check_formats(op, values, *rules.chip.family);
     inspection.enforce(op, values, rules);
   }
   for (op::Listener* listener : op::listeners()) {

@@ -9,8 +9,8 @@
 #include "op/dtype_names.h"
 #include "op/listener.h"
 #include "rules/conditions.h"
+#include "rules/formats.h"
 #include "rules/steps.h"
-#include "runtime/memory/storage_format.h"
 #include "runtime/options.h"
 
 namespace npu_sim::rules {
@@ -93,12 +93,7 @@ bool lists_apply(const op::Spec& op, op::Values values, bool has_one_dtype) {
 }
 
 bool takes_jit_kernel(const op::Spec& op, op::Values values, const chip::Family& family) {
-  const auto is_internal = [](const at::Tensor& tensor) {
-    return tensor.has_storage() &&
-           runtime::has_internal_format(*tensor.storage().unsafeGetStorageImpl());
-  };
-  return (runtime::uses_jit(family) || (runtime::internal_formats_in_use() && !family.aclnn_only &&
-                                        op::any_tensor(values, is_internal))) &&
+  return (runtime::uses_jit(family) || (!family.aclnn_only && has_internal_format(values))) &&
          op.handle.schema().name().starts_with("aten::") && !op.record.has(Fact::kNoJit);
 }
 

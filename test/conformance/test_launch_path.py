@@ -63,6 +63,7 @@ def test_only_views_need_no_launch(op):
         lambda x: torch_npu.npu_get_float_status(x),
     ],
 )
+@pytest.mark.usefixtures("lenient")
 def test_each_kind_of_work_is_launched(work):
     x = npu([[2] * 4] * 2, torch.float32)
     with blocked(), pytest.raises(RuntimeError, match="blocked"):

@@ -81,6 +81,14 @@ def test_foreach_is_the_default_only_on_newer_chips(chip, expected):
     assert any("_foreach_" in event.name for event in profile.events()) == expected
 
 
+def test_complex_tensors_need_jit_mode_off():
+    host = torch.ones(2, dtype=torch.complex64)
+    with use_chip("310P3"), pytest.raises(RuntimeError, match="do not support Complex dtype"):
+        host.npu()
+    with use_chip("A2"):
+        assert_near(host.npu(), host)
+
+
 def test_start_up():
     run_code(
         """

@@ -176,7 +176,7 @@ def test_dtype_cast():
     assert_same(torch_npu.npu_dtype_cast(x, torch.float16), x.half())
 
 
-@pytest.mark.usefixtures("on_910a")
+@use_chip("Ascend310P3")
 def test_only_outputs_saturate():
     # The squares pass 65504, but inside the op.
     assert torch_npu.npu_rms_norm(npu([[1000, -1000]]), npu([1, 1]))[0].tolist() == [[1, -1]]
@@ -273,6 +273,29 @@ def test_limits_of_one_chip(chip, refused, near_miss, phrase):
             refused()
     with use_chip(chip, strict=False):
         assert refused().isfinite().all()
+
+
+def test_which_chips_have_a_kernel():
+    """From each op's *_def.cpp in hicann/ops-nn and ops-transformer."""
+    x, ids = ones(2, 2, 4), npu([0, 1], torch.int32)
+    calls = {
+        "rms_norm": lambda: torch_npu.npu_rms_norm(x, x[0, 0]),
+        "add_rms_norm": lambda: torch_npu.npu_add_rms_norm(x, x, x[0, 0]),
+        "swiglu": lambda: torch_npu.npu_swiglu(x),
+        "geglu": lambda: torch_npu.npu_geglu(x),
+        "grouped_matmul": grouped(),
+        "unpermute": lambda: torch_npu.npu_moe_token_unpermute(x[0], ids),
+        "permute": lambda: torch_npu.npu_moe_token_permute(x[0], ids),
+        # vllm-project/vllm-ascend#7518
+        "fusion_attention": lambda: torch_npu.npu_fusion_attention(x, x, x, 2, "BSH"),
+    }
+    for chip, count in {"910A": 1, "310B1": 1, "310P3": 6, "A2": 8, "A3": 8, "A5": 8}.items():
+        with use_chip(chip):
+            for call in list(calls.values())[:count]:
+                assert call()[0].isfinite().all()
+            for call in list(calls.values())[count:]:
+                with pytest.raises(RuntimeError, match="has no kernel"):
+                    call()
 
 
 def test_rms_norm_backward_takes_rstd():

@@ -34,11 +34,11 @@ MASKED = {
 
 
 def overflows(chip, function):
-    """Whether a trace reports one, and on a 910A whether the flag says so without a trace."""
+    """Whether a trace reports one. On a chip that saturates, the flag must agree without one."""
     with use_chip(chip), trace() as traced:
         function()
     answers = {any(finding.kind == Kind.OVERFLOW for finding in traced.findings)}
-    if chip == "910A":
+    if chip != "950":
         with use_chip(chip):
             function()
             answers.add(torch.npu.get_npu_overflow_flag())
@@ -46,7 +46,7 @@ def overflows(chip, function):
     return answer
 
 
-@pytest.mark.parametrize("chip", ["950", "910A"])
+@pytest.mark.parametrize("chip", ["950", "310P3"])
 @pytest.mark.parametrize("name", MASKED)
 @hypothesis.settings(max_examples=15)
 @hypothesis.given(size=st.integers(3, 40), seed=st.integers(0, 999), planted=st.booleans())

@@ -124,6 +124,7 @@ class TestOn910A:
         npu([1, 40000]).add_(npu([-INF, 40000]))
         assert flag()
 
+    @use_chip("Ascend910A", strict=False)
     def test_complex_operand_with_a_real_result(self):
         assert npu([INF, 3 + 4j, 0], torch.complex64).abs().tolist() == [torch.finfo().max, 5, 0]
         assert not flag()
@@ -214,7 +215,11 @@ def test_float_status(chip, dtype):
 
 def test_flag_api_in_inf_nan_mode():
     overflowed = npu([12]).exp()
-    assert torch_npu.npu_get_float_status(torch.zeros(8).npu())[0] == 0
+    with pytest.raises(RuntimeError, match="do not have aclnn implementation"):
+        torch_npu.npu_get_float_status(torch.zeros(8).npu())
+    with use_chip("A2"):
+        npu([12]).exp()
+        assert torch_npu.npu_get_float_status(torch.zeros(8).npu())[0] == 0
     with pytest.raises(RuntimeError, match="please use npu_check_overflow"):
         torch.npu.get_npu_overflow_flag()
     with pytest.warns(UserWarning, match="clear_npu_overflow_flag is useless"):

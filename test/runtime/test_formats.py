@@ -117,6 +117,28 @@ def test_the_950_takes_nz_for_weights():
             npu_format_cast(x, acl_format)
 
 
+def test_on_the_950_only_products_and_reads_take_an_internal_format():
+    x, weight = on_card(2, 4, 16) / 100, on_card(8, 16) / 100
+    blocked = npu_format_cast(weight, 29)
+    assert_same(torch.nn.functional.linear(x, blocked), torch.nn.functional.linear(x, weight))
+    assert_same(blocked.cpu(), weight)
+    with pytest.raises(RuntimeError, match=r"operator mul.* do not support internal format"):
+        blocked * 2
+    for copy in (blocked.clone, blocked.float, lambda: blocked.copy_(weight.cpu())):
+        with pytest.raises(RuntimeError, match="internal format"):
+            copy()
+    with use_chip("A5", strict=False):
+        assert_same(blocked * 2, weight * 2)
+
+
+def test_before_the_950_an_internal_format_needs_a_jit_kernel():
+    with use_chip("Ascend310P3"):
+        blocked = npu_format_cast(on_card(8, 16), 29)
+        assert_same(blocked.clone().neg(), -blocked.cpu())
+        with pytest.raises(RuntimeError, match="npu_swiglu do not support internal format"):
+            torch.ops.npu.npu_swiglu(blocked)
+
+
 @pytest.mark.parametrize("acl_format", [1, 29])
 def test_a_checkpoint_keeps_the_format(acl_format):
     with use_chip("Ascend310P3"):

@@ -14,10 +14,12 @@
 
 #include "aten/storage/memory_format.h"
 #include "op/registry.h"
+#include "rules/refusal.h"
 #include "rules/steps.h"
 #include "runtime/device.h"
 #include "runtime/memory/allocator.h"
 #include "runtime/memory/block.h"
+#include "runtime/options.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -34,6 +36,16 @@ c10::Allocator* allocator_for(optional<c10::Device> device, optional<bool> pin_m
   return runtime::card_allocator(runtime::checked_card(device ? device->index() : -1));
 }
 
+at::ScalarType checked_dtype(optional<at::ScalarType> dtype) {
+  const at::ScalarType chosen = c10::dtype_or_default(dtype);
+  if (c10::isComplexType(chosen) && runtime::uses_jit(*runtime::rules().chip.family)) {
+    rules::refuse("empty", nullptr,
+                  "Current settings do not support Complex dtype. Please try again with "
+                  "jit_compile=False.");
+  }
+  return chosen;
+}
+
 Tensor filled_if_deterministic(Tensor tensor) {
   if (fills_fresh_memory()) {
     const rules::Steps allocation_is_never_refused;
@@ -47,15 +59,15 @@ Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layo
              optional<at::MemoryFormat> format) {
   refuse_channels_last("empty", format,
                        "Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor");
-  return filled_if_deterministic(at::detail::empty_generic(
-      size, allocator_for(device, pin_memory), kNpuKeys, c10::dtype_or_default(dtype), format));
+  return filled_if_deterministic(at::detail::empty_generic(size, allocator_for(device, pin_memory),
+                                                           kNpuKeys, checked_dtype(dtype), format));
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype,
                      optional<at::Layout> /*layout*/, optional<c10::Device> device,
                      optional<bool> pin_memory) {
   return filled_if_deterministic(at::detail::empty_strided_generic(
-      size, stride, allocator_for(device, pin_memory), kNpuKeys, c10::dtype_or_default(dtype)));
+      size, stride, allocator_for(device, pin_memory), kNpuKeys, checked_dtype(dtype)));
 }
 
 Tensor efficient_zeros(IntArrayRef size, optional<at::ScalarType> dtype,

@@ -83,7 +83,7 @@ void check(const Values& values, bool is_change) {
               "`expandable_segments`, please set `expandable_segments` to `False`.");
 }
 
-void apply(std::string_view settings, bool is_change) {
+void configure(std::string_view settings, bool is_change) {
   const Values values = parse(settings);
   if (rules().strict) {
     check(values, is_change);
@@ -106,9 +106,11 @@ void read_allocator_settings() {
   TORCH_CHECK(!own || !common || !rules().strict,
               "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF have been set, please set only "
               "one of them.");
-  apply(own.value_or(common.value_or("")), /*is_change=*/false);
+  configure(own.value_or(common.value_or("")), /*is_change=*/false);
 }
 
-void change_allocator_settings(std::string_view settings) { apply(settings, /*is_change=*/true); }
+void change_allocator_settings(std::string_view settings) {
+  configure(settings, /*is_change=*/true);
+}
 
 }  // namespace npu_sim::runtime

@@ -10,7 +10,6 @@ namespace {
 enum class Choice : uint8_t { kDefault, kAllowed, kForbidden };
 
 std::atomic<Choice> choice = Choice::kDefault;
-std::atomic<bool> any_internal = false;
 
 // Without the checks, which would raise for a fake tensor and copy a copy-on-write one.
 Block* block_of(const c10::StorageImpl& storage) {
@@ -43,7 +42,9 @@ StorageFormat storage_format(const at::Tensor& tensor) {
 
 void set_storage_format(const at::Tensor& tensor, StorageFormat format) {
   if (Block* block = block_of(tensor)) {
-    any_internal = any_internal || chip::is_internal(format.format);
+    if (chip::is_internal(format.format)) {
+      detail::any_internal_format = true;
+    }
     block->format = std::make_unique<StorageFormat>(std::move(format));
   }
 }
@@ -52,8 +53,6 @@ bool has_internal_format(const c10::StorageImpl& storage) {
   const Block* block = block_of(storage);
   return block != nullptr && block->format && chip::is_internal(block->format->format);
 }
-
-bool internal_formats_in_use() { return any_internal.load(std::memory_order_relaxed); }
 
 bool internal_formats_allowed() {
   const chip::Formats formats = rules().chip.family->formats;

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
+
 #include "runtime/memory/block.h"
 
 namespace npu_sim::runtime {
@@ -18,8 +20,14 @@ void set_storage_format(const at::Tensor& tensor, StorageFormat format);
 
 bool has_internal_format(const c10::StorageImpl& storage);
 
+namespace detail {
+inline std::atomic<bool> any_internal_format = false;
+}
+
 // False until some storage gets one, so that most programs never look for them.
-bool internal_formats_in_use();
+inline bool internal_formats_in_use() {
+  return detail::any_internal_format.load(std::memory_order_relaxed);
+}
 
 // torch.npu.config.allow_internal_format, or else the chip's default.
 bool internal_formats_allowed();
