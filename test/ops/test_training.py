@@ -136,7 +136,7 @@ def test_checkpoints_keep_views(zipped, tmp_path):
         whole, part = torch.load(file, map_location=location, weights_only=zipped)
         whole.neg_()
         assert (str(part.device), part.tolist()) == (device, [[-2, -4], [-3, -5]])
-    check = f"assert torch.load({str(file)!r}, map_location='cpu')[1].sum() == 14"
+    check = f"assert torch.load({str(file)!r}, 'cpu', weights_only={zipped})[1].sum() == 14"
     run_code(check, prelude="import torch\n")
 
 
