@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from support import needs_torch
 from support.records import RECORD_LINES, RECORDS, dtypes_in, lines_of
 
 FAMILIES = {"all", "910", "310P", "310B", "A2", "A3", "A5"}
@@ -32,6 +33,7 @@ def test_no_op_has_two_records():
     assert len(RECORDS) == len(RECORD_LINES)
 
 
+@needs_torch("2.13")  # An older one lacks some of the ops.
 def test_every_op_and_argument_exists():
     for key, facts in RECORDS.items():
         schemas = schemas_of(key)
