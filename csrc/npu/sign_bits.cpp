@@ -1,17 +1,11 @@
-// npu_sign_bits_pack and npu_sign_bits_unpack: eight signs to a byte, the first in the lowest bit.
-#include <ATen/ops/arange.h>
-#include <ATen/ops/constant_pad_nd.h>
-
+// npu_sign_bits_pack and npu_sign_bits_unpack: eight signs to a byte.
+#include "npu/bits.h"
 #include "op/registry.h"
 
 namespace npu_sim::npu {
 namespace {
 
 using at::Tensor;
-
-constexpr int64_t kBits = 8;
-
-Tensor bit_places() { return at::arange(kBits, at::kByte); }
 
 // An empty result of `size` rows.
 Tensor rows_for(const op::Args& args, const c10::SymInt& elements, at::ScalarType dtype) {
@@ -31,7 +25,7 @@ void require_half_or_float(const op::Args& args, at::ScalarType dtype) {
 Tensor empty_packed(const op::Args& args) {
   const Tensor& input = args.tensor("input");
   require_half_or_float(args, input.scalar_type());
-  return rows_for(args, (input.sym_numel() + kBits - 1) / kBits, at::kByte);
+  return rows_for(args, bytes_for(input.sym_numel()), at::kByte);
 }
 
 Tensor empty_unpacked(const op::Args& args) {
@@ -44,16 +38,13 @@ Tensor empty_unpacked(const op::Args& args) {
 
 op::Results pack(const op::Args& args) {
   const Tensor result = empty_packed(args);
-  const Tensor signs = args.tensor("input").lt(0).logical_not_().to(at::kByte);
-  const Tensor bits = at::constant_pad_nd(signs, {0, result.numel() * kBits - signs.numel()});
-  return {result.copy_(
-      bits.view({result.size(0), result.size(1), kBits}).bitwise_left_shift(bit_places()).sum(2))};
+  const Tensor signs = args.tensor("input").lt(0).logical_not_();
+  return {packed_bits(signs, /*padding=*/false).view_as(result)};
 }
 
 op::Results unpack(const op::Args& args) {
   const Tensor result = empty_unpacked(args);
-  const Tensor bits = args.tensor("input").unsqueeze(1).bitwise_right_shift(bit_places());
-  return {result.copy_(bits.bitwise_and(1).reshape(result.sizes())).mul_(2).sub_(1)};
+  return {result.copy_(unpacked_bits(args.tensor("input")).view_as(result)).mul_(2).sub_(1)};
 }
 
 const op::Kernels kKernels{

@@ -1,4 +1,4 @@
-"""Fast GELU, linear, synchronised batch norm, AdamW, masks, renorm and sign bits."""
+"""Fast GELU, linear, synchronised batch norm, AdamW, masks, renorm, sign bits and losses."""
 
 import numpy as np
 import pytest
@@ -134,6 +134,47 @@ def test_sign_bits(dtype):
     assert_same(signs, F.pad(torch.where(x < 0, -1, 1), (0, 3), value=-1).to(dtype).view(4, 8))
 
 
+@pytest.mark.parametrize("keeps_softmax", [False, True])
+def test_cross_entropy_of_a_vocabulary_in_two_parts(keeps_softmax):
+    # The logits of these small integers are exact in fp16.
+    x, weight = (torch.randint(-2, 3, (n, 4)).double().requires_grad_() for n in (11, 6))
+    target, grad = torch.arange(11) % 6, torch.rand(11)
+    expected = F.cross_entropy(x @ weight.T, target, reduction="none")
+    expected.backward(grad.double())
+
+    tokens, weights = x.detach().half().npu(), weight.detach().half().npu().chunk(2)
+    with use_chip("Ascend910B3"):
+        parts = [
+            torch_npu.npu_fused_linear_online_max_sum(
+                tokens, weights[i], target.npu(), 3 * i, 3 * i + 3, keeps_softmax
+            )
+            for i in (0, 1)
+        ]
+        assert parts[0][3].tolist() == [0b00111000, 0b11111110]
+        largest = torch.maximum(parts[0][0], parts[1][0])
+        total = sum(part[1] * (part[0] - largest).exp() for part in parts)
+        predicted = torch.where(target.npu() < 3, *(part[2] + part[0] for part in parts)) - largest
+        grads = []
+        for own, (*_, mask, own_target, logits) in zip(weights, parts, strict=True):
+            loss, softmax = torch_npu.npu_fused_cross_entropy_loss_with_max_sum(
+                largest, total, predicted, vocab_parallel_logits=logits
+            )
+            assert (softmax is not None) == keeps_softmax
+            assert_near(loss, expected.detach().float())
+            grads.append(
+                torch_npu.npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
+                    grad.npu(), tokens, own, mask, own_target, 0.0, largest, total, softmax
+                )
+            )
+    assert_near(grads[0][0] + grads[1][0], x.grad.half(), rtol=2e-3, atol=2e-3)
+    assert_near(torch.cat([grads[0][1], grads[1][1]]), weight.grad.half())
+
+
+def max_and_sum(target, hidden=4):
+    layer = ones(1, 4).half(), ones(3, hidden).half()
+    return torch_npu.npu_fused_linear_online_max_sum(*layer, ints(target), 0, 9)
+
+
 def fill(start, end, value=(1,), axis=-1):
     return torch_npu.npu_masked_fill_range(
         ones(2, 3), ints(start), ints(end), npu(value, torch.float32), axis
@@ -147,6 +188,9 @@ def gather(sums, running):
 
 
 BAD_CALLS = {
+    "a target is out of range": lambda: max_and_sum([3]),
+    "for each token": lambda: max_and_sum([0, 1]),
+    "expected input": lambda: max_and_sum([0], hidden=5),
     "must have the shape": lambda: torch_npu.npu_fast_gelu_backward(ones(2), ones(3)),
     "2 dimensions": lambda: torch_npu.npu_linear(ones(2, 2, 3), ones(4, 3)),
     "cannot be multiplied": lambda: torch_npu.npu_linear(ones(2, 3), ones(3, 4)),

@@ -151,6 +151,8 @@ SHAPES_ONLY = {
     "npu_renorm_backward": lambda: (randn(3, 4), randn(3, 4), 2, 0, 1),
     "npu_sign_bits_pack": lambda: (randn(30), 2),
     "npu_sign_bits_unpack": lambda: (int8(3).byte(), 2, torch.float16),
+    "npu_fused_linear_online_max_sum": lambda: (*randn(2, 9, 4).half(), places(9), 0, 9, True),
+    "npu_fused_cross_entropy_loss_with_max_sum": lambda: (*randn(3, 4).abs(),),
     "npu_moe_gating_top_k_softmax": lambda: (randn(3, 8), None, 2),
     "npu_interleave_rope": lambda: (*randn(3, 2, 1, 3, 64).half(),),
     "npu_apply_rotary_pos_emb": lambda: (*randn(4, 2, 3, 1, 128),),
