@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from torch_npu_sim import _C, _compat, _distributed
 from torch_npu_sim._patches.on_import import on_import
+from torch_npu_sim.npu.options import are_compatible_impl_enabled
 
 _gather = dist.gather
 _sequence_number = dist.ProcessGroup._get_sequence_number_for_group  # type: ignore[attr-defined]
@@ -26,7 +27,7 @@ def _gather_as_torch_npu(
                 "_gather() got an unexpected keyword argument 'group_dst'. torch_npu's gather "
                 "takes only dst, a global rank."
             )
-        if gather_list:
+        if gather_list and not are_compatible_impl_enabled():
             warnings.warn(
                 "HCCL doesn't support gather at the moment. Implemented with allgather instead.",
                 stacklevel=2,
