@@ -46,6 +46,48 @@ op::Results dequant_bias(const op::Args& args) {
       vector_of(args, "bias", x.size(1))))};
 }
 
+// The matrix unit takes a scale and an offset as one int64: the top 19 bits of the fp32 scale, a
+// 9-bit integer offset, and a flag.
+constexpr int32_t kScaleBits = ~0x1FFF;
+constexpr int64_t kOffsetUnit = int64_t{1} << 37;
+constexpr int64_t kOffsets = 512;
+constexpr int64_t kFlag = kOffsetUnit * kOffsets;
+
+Tensor encoded(const Tensor& scale, const Tensor& offset) {
+  Tensor bits = scale.view(at::kInt)
+                    .bitwise_and(kScaleBits)
+                    .to(at::kLong)
+                    .bitwise_and_(UINT32_MAX)
+                    .add_(kFlag);
+  if (!offset.defined()) {
+    return bits;
+  }
+  const Tensor whole = offset.round().clamp_(-kOffsets / 2, kOffsets / 2 - 1).to(at::kLong);
+  return bits.add(whole.remainder(kOffsets), kOffsetUnit);
+}
+
+std::pair<Tensor, Tensor> decoded(const Tensor& code) {
+  return {
+      code.to(at::kInt).bitwise_and_(kScaleBits).view(at::kFloat),
+      code.floor_divide(kOffsetUnit).add_(kOffsets / 2).remainder_(kOffsets).sub_(kOffsets / 2)};
+}
+
+op::Results trans_quant_param_shapes(const op::Args& args) {
+  const Tensor& scale = args.tensor("scale");
+  const Tensor& offset = args.tensor("offset");
+  args.require(
+      scale.scalar_type() == at::kFloat && (!offset.defined() || offset.dtype() == scale.dtype()),
+      "scale and offset must be float32");
+  const Tensor& other = offset.defined() ? offset : scale;
+  return {scale.new_empty_symint(at::infer_size_symint(scale.sym_sizes(), other.sym_sizes()),
+                                 at::kLong)};
+}
+
+op::Results trans_quant_param(const op::Args& args) {
+  return {trans_quant_param_shapes(args)[0].toTensor().copy_(
+      encoded(args.tensor("scale"), args.tensor("offset")))};
+}
+
 op::Results quant_matmul_shapes(const op::Args& args) {
   const Tensor& left = args.tensor("x1");
   const Tensor& right = args.tensor("x2");
@@ -68,9 +110,8 @@ op::Results quant_matmul_shapes(const op::Args& args) {
 op::Results quant_matmul(const op::Args& args) {
   const Tensor result = quant_matmul_shapes(args)[0].toTensor();
   const int64_t columns = result.size(-1);
-  args.require_simulated(args.tensor("scale").is_floating_point(), "a scale encoded as an integer");
-  const Tensor scale = vector_of(args, "scale", columns, /*may_be_one=*/true);
-  const Tensor offset = vector_of(args, "offset", columns, /*may_be_one=*/true);
+  Tensor scale = vector_of(args, "scale", columns, /*may_be_one=*/true);
+  Tensor offset = vector_of(args, "offset", columns, /*may_be_one=*/true);
   const Tensor row_scale = vector_of(args, "pertoken_scale", result.size(-2));
   const Tensor& bias = args.tensor("bias");
   if (!bias.defined() || result.dim() != 3 ||
@@ -93,6 +134,14 @@ op::Results quant_matmul(const op::Args& args) {
   if (result.scalar_type() == at::kInt) {
     return {bias.defined() ? sums.add_(bias) : sums};
   }
+  if (scale.scalar_type() == at::kFloat && !row_scale.defined() &&
+      result.scalar_type() != at::kBFloat16) {
+    scale = encoded(scale, offset);
+  }
+  if (!scale.is_floating_point()) {
+    args.require(scale.element_size() == sizeof(int64_t), "an integer scale must have 64 bits");
+    std::tie(scale, offset) = decoded(scale.view(at::kLong));
+  }
   const Tensor values = dequantized(sums, scale, row_scale, bias);
   if (result.scalar_type() == at::kChar) {
     (offset.defined() ? values.add_(offset) : values).round_().clamp_(INT8_MIN, INT8_MAX);
@@ -102,6 +151,7 @@ op::Results quant_matmul(const op::Args& args) {
 
 const op::Kernels kKernels{
     {"npu::npu_dequant_bias", dequant_bias, dequant_bias_shapes},
+    {"npu::npu_trans_quant_param", trans_quant_param, trans_quant_param_shapes},
     {"npu::npu_quant_matmul", quant_matmul, quant_matmul_shapes},
 };
 

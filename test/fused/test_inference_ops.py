@@ -233,6 +233,19 @@ def test_quant_matmul_to_integers():
     assert sums.tolist() == [[10022], [-85]]
 
 
+def test_an_encoded_scale_keeps_19_bits():
+    """The layout is that of hicann/ops-nn's quant/trans_quant_param_v2."""
+    scale, offset = npu([1 + 2**-11, -2], torch.float32), npu([2.6, -300], torch.float32)
+    code = torch_npu.npu_trans_quant_param(scale, offset)
+    assert code.tolist() == [1 << 46 | 3 << 37 | 0x3F800000, 1 << 46 | 256 << 37 | 0xC0000000]
+    left, right = npu([[1]], torch.int8), npu([[5, -100]], torch.int8)
+    assert torch_npu.npu_quant_matmul(left, right, code).tolist() == [[8, -56]]
+    # With all of the scale, 2047 would become 2048.
+    bias = npu([2042, 0], torch.int32)
+    result = torch_npu.npu_quant_matmul(left, right, scale, bias=bias, output_dtype=torch.float16)
+    assert result.tolist() == [[2047, 200]]
+
+
 def mrope(positions, head_size=32, **options):
     query = ones(1, 32)
     return torch_npu.npu_mrope(
@@ -305,7 +318,7 @@ BAD_CALLS = [
     ),
     ("expected x1", lambda: product(inner=5)),
     ("scale must have", lambda: product(columns=3)),
-    ("not simulated", lambda: product(dtype=torch.int64)),
+    ("must be float32", lambda: torch_npu.npu_trans_quant_param(ones(2))),
     # https://github.com/vllm-project/vllm-ascend/issues/6636
     ("DT_FLOAT16", lambda: product(dtype=torch.float16, output_dtype=torch.float16)),
 ]

@@ -160,6 +160,7 @@ SHAPES_ONLY = {
     "npu_quantize": lambda: (randn(3, 8), randn(8), None, torch.quint4x2, -1, False),
     "npu_dynamic_quant": lambda: (randn(3, 8).half(),),
     "npu_dequant_bias": lambda: (int8(3, 8).int(), randn(8), None, None),
+    "npu_trans_quant_param": lambda: (randn(1), randn(4)),
     "npu_quant_matmul": lambda: (int8(2, 3, 8), int8(8, 4), randn(4)),
     "npu_prompt_flash_attention": lambda: (*randn(3, 2, 3, 16).half(),),
     "npu_incre_flash_attention": lambda: (*randn(3, 2, 1, 16).half(),),
