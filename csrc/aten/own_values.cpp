@@ -1,5 +1,4 @@
 // Small ops for which the chip defines other values than the CPU does. docs/ops.md lists them.
-#include <ATen/ops/addcmul.h>
 #include <ATen/ops/remainder.h>
 #include <ATen/ops/where.h>
 
@@ -17,25 +16,6 @@ op::Results gelu(const op::Args& args) {
     args.values[args.op.position_of("approximate")] = "tanh";
   }
   return args.run_on_cpu();
-}
-
-// On 16-bit floats the CPU rounds alpha and the product too. Its addcmul rounds once.
-template <int kSign>
-op::Results add(const op::Args& args) {
-  const Tensor& self = args.values[0].toTensor();
-  if (!c10::isReducedFloatingType(self.scalar_type()) || self.itemsize() != 2) {
-    return args.run_on_cpu();
-  }
-  const Tensor& other = args.tensor("other");
-  const at::Scalar alpha = args["alpha"].toScalar();
-  if (other.dtype() != self.dtype() || alpha.isComplex() || alpha.isBoolean() || alpha.equal(1)) {
-    return args.run_on_cpu();
-  }
-  Tensor result = args.destination().defined() ? args.destination() : self.new_empty({0});
-  if (args.op.arguments[0].written) {
-    return {result.addcmul_(other, self.new_ones({}), kSign * alpha.toDouble())};
-  }
-  return {at::addcmul_out(result, self, other, self.new_ones({}), kSign * alpha.toDouble())};
 }
 
 op::Results one_hot(const op::Args& args) {
@@ -93,9 +73,10 @@ op::Results round(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{{"add.Tensor", add<1>},  {"sub.Tensor", add<-1>},
-                           {"gelu", gelu},          {"gelu_backward", gelu},
-                           {"one_hot", one_hot},    {"remainder", remainder},
+const op::Kernels kKernels{{"gelu", gelu},
+                           {"gelu_backward", gelu},
+                           {"one_hot", one_hot},
+                           {"remainder", remainder},
                            {"round.default", round}};
 
 }  // namespace

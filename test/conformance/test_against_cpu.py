@@ -56,6 +56,12 @@ def widened(call):
     return tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, call)
 
 
+def written_in_fp32(op, call):
+    wide = widened(on("cpu", op, call))
+    invoke(op, wide)
+    return tensors_in(wide)
+
+
 @pytest.mark.parametrize("op", entries("forward"))
 def test_forward(op):
     assert any(next(samples(op, dtype), None) for dtype in op.supported_dtypes("cpu"))
@@ -70,7 +76,11 @@ def test_forward(op):
                 rest = zip(actual[1:], expected[1:], strict=True)
                 actual = (actual[0], *(got.cpu().to(wanted.dtype) for got, wanted in rest))
             compare(actual, expected, lambda call=call: invoke(op, widened(on("cpu", op, call))))
-            compare(tensors_in(device_call), tensors_in(host_call))
+            compare(
+                tensors_in(device_call),
+                tensors_in(host_call),
+                lambda call=call: written_in_fp32(op, call),
+            )
 
 
 def gradients(op, call):

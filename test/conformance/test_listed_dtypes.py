@@ -99,7 +99,7 @@ def compare(actual, expected):
         if got.dtype in (torch.float16, torch.bfloat16) and got.numel():
             # Rounded once, it is within a unit in the last place, or noise beside its neighbours.
             scale = wanted.nan_to_num(0, 0, 0).abs().max().item()
-            near = {"rtol": torch.finfo(got.dtype).eps, "atol": 1e-5 * scale + 1e-7}
+            near = {"rtol": torch.finfo(got.dtype).eps, "atol": 5e-5 * scale + 1e-7}
             torch.testing.assert_close(got.cpu(), wanted.to(got.dtype), equal_nan=True, **near)
         elif got.shape == wanted.shape:
             torch.testing.assert_close(

@@ -242,6 +242,7 @@ def test_a_scaled_sum_rounds_once(op, dtype):
     x, y = torch.randint(-99, 99, (2, 200)).to(dtype)
     alpha = 1 + 2**-4 + 2**-12  # The sum is exact in fp32.
     assert_same(op(x.npu(), y.npu(), alpha=alpha), op(x.float(), y.float(), alpha=alpha).to(dtype))
+    assert_same(op(x.npu(), alpha), op(x.float(), alpha).to(dtype))
 
 
 @pytest.mark.parametrize("op", [torch._softmax, torch._log_softmax])
@@ -260,6 +261,21 @@ def test_long_16_bit_reductions_round_once():
     assert bias.grad.tolist() == [5000, 5000]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_repeated_rows_are_summed_in_fp32(dtype):
+    rows, terms = torch.tensor([1, 3] * 3000 + [0]), torch.ones(6001, 2)
+    table = torch.ones(5, 2)
+    expected = table.index_add(0, rows, terms, alpha=2).to(dtype)
+    for add in (torch.Tensor.index_add, torch.Tensor.index_add_):
+        assert_same(
+            add(table.to(dtype).npu(), 0, rows.npu(), terms.to(dtype).npu(), alpha=2), expected
+        )
+    backward = torch.ops.aten.embedding_dense_backward
+    for options in ((5, 3, False), (5, -1, True)):
+        expected = backward(terms, rows, *options).to(dtype)
+        assert_same(backward(terms.to(dtype).npu(), rows.npu(), *options), expected)
+
+
 def test_small_differences():
     assert_same(
         F.one_hot(npu([5, 1, -1], torch.int32), 2), torch.tensor([[0, 0], [0, 1], [0, 0]]).int()
@@ -275,6 +291,7 @@ def test_small_differences():
         (flags**flags, flags**2, flags % 2),
         (torch.tensor([True, True]), *[torch.tensor([1, 0])] * 2),
     )
+    assert_same((flags - 1, f32([3]) - flags), (torch.tensor([0, -1]), torch.tensor([2.0, 3])))
     assert f32([-0.3, -0.0, -0.6]).round().signbit().tolist() == [False, False, True]
 
 

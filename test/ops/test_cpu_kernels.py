@@ -97,7 +97,7 @@ def test_exception_in_a_kernel_leaves_the_bridge_clean():
         lambda: torch.eye(2, device="npu").to_sparse_csr(),
         lambda: torch.eye(2).to_sparse().npu().sin(),
         lambda: torch.eye(2).to_sparse_csr().npu(),
-        lambda: torch.quantize_per_tensor(torch.ones(2, device="npu"), 0.1, 0, torch.qint8),
+        lambda: torch.quantize_per_tensor(torch.ones(2, device="npu"), 0.1, 0, torch.qint8).relu(),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

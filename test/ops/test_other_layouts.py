@@ -1,4 +1,4 @@
-"""The few ops on sparse COO tensors, against the CPU."""
+"""The few ops on sparse COO and quantized tensors, against the CPU."""
 
 import copy
 
@@ -35,3 +35,17 @@ def test_conversions_and_sums(shape, entries):
     assert_same(device.to_dense().to_sparse(1).values(), host.to_dense().to_sparse(1).values())
     with pytest.raises(RuntimeError, match="same size"):
         torch.ones(2).npu() + device
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized.* deprecated")
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.quint8, torch.qint32])
+def test_quantizing(dtype):
+    x, scales, zeros = torch.randn(4, 3) * 20, torch.tensor([0.25, 0.5, 2]), torch.tensor([0, 3, 9])
+    for quantize in (
+        lambda x: torch.quantize_per_tensor(x, 0.125, 10, dtype),
+        lambda x: torch.quantize_per_channel(x, scales.to(x.device), zeros.to(x.device), 1, dtype),
+    ):
+        actual, expected = quantize(x.npu()), quantize(x)
+        assert (actual.dtype, actual.device.type) == (dtype, "npu")
+        assert_same(actual.int_repr(), expected.int_repr())
+        assert_same(actual.dequantize(), expected.dequantize())
