@@ -106,6 +106,7 @@ def test_safetensors_loads_straight_to_the_card(tmp_path):
     assert_same(loaded, weights)
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_diffusers_pipeline_matches_the_cpu():
     diffusers = pytest.importorskip("diffusers")
     unet = diffusers.UNet2DModel(

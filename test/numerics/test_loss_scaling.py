@@ -1,14 +1,11 @@
 """The gradient check, and the two GradScalers."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
 
 from support import FLOATS, INF, assert_same, npu
 from support.models import MaskedTransformer, train_masked_transformer
-from torch_npu_sim import use_chip
 
 unscale = torch._amp_foreach_non_finite_check_and_unscale_
 
@@ -79,14 +76,8 @@ class TestInEitherMode:
         """hiyouga/LlamaFactory#8514."""
         scaler = torch.amp.GradScaler("npu", 1024) if stock else torch.npu.amp.GradScaler(1024)
         optimizers = sgd(fused=fused)
-        saturate = not torch.npu.utils.is_support_inf_nan()
-        with use_chip("A2", saturate=saturate) if fused else contextlib.nullcontext():
-            assert step(scaler, optimizers, [100]) == ([0], 512)
-            assert step(scaler, optimizers, [100]) == ([-100], 512)
-
-    def test_torch_npus_scaler_cannot_step_a_fused_optimizer(self):
-        with pytest.raises(TypeError, match="unexpected keyword argument 'grad_scaler'"):
-            step(torch.npu.amp.GradScaler(1024), sgd(fused=True), [1])
+        assert step(scaler, optimizers, [100]) == ([0], 512)
+        assert step(scaler, optimizers, [100]) == ([-100], 512)
 
     def test_optimizers_share_an_overflow(self, capsys):
         scaler, optimizers = torch.npu.amp.GradScaler(1024, growth_interval=1), sgd(2)

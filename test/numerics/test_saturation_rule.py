@@ -170,9 +170,8 @@ class TestOn910A:
     def test_fused_optimizer_saturates(self):
         weight = npu([60000]).requires_grad_()
         weight.grad = npu([-60000])
-        with use_chip("A2", saturate=True):
-            torch.optim.SGD([weight], lr=1, fused=True).step()
-            assert (weight.item(), flag()) == (MAX, True)
+        torch.optim.SGD([weight], lr=1, fused=True).step()
+        assert (weight.item(), flag()) == (MAX, True)
 
     @pytest.mark.parametrize("values", [8, 4], ids=["flash", "decomposed"])
     def test_fused_attention_saturates_only_its_output(self, values):
