@@ -40,7 +40,7 @@ bool is_fused(const Tensor& query, const Tensor& key, const Tensor& value, const
          (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) &&
          (!mask.defined() || mask.scalar_type() == at::kBool) && fits(query) && fits(key) &&
          fits(value) && key.sym_size(1) > 0 && query.sym_size(1) % key.sym_size(1) == 0 &&
-         !(compatible && wishes.userEnabledMathSDP() && !wishes.userEnabledFlashSDP());
+         (!compatible || !wishes.userEnabledMathSDP() || wishes.userEnabledFlashSDP());
 }
 
 optional<Tensor> additive(const Tensor& mask, const Tensor& query) {

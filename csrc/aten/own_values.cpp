@@ -73,10 +73,31 @@ op::Results round(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{{"gelu", gelu},
-                           {"gelu_backward", gelu},
-                           {"one_hot", one_hot},
-                           {"remainder", remainder},
+// Where +0 and -0 count as two values, they are told apart as integers in the same order.
+op::Results unique(const op::Args& args) {
+  const Tensor& self = args.tensor("self");
+  const at::ScalarType dtype = self.scalar_type();
+  if (!runtime::rules().chip.family->unique_has_two_zeros || !self.is_floating_point() ||
+      self.itemsize() == 1) {
+    return args.run_on_cpu();
+  }
+  const Tensor signs = self.masked_select(self.eq(0)).signbit();
+  if (!signs.any().item<bool>() || signs.all().item<bool>()) {
+    return args.run_on_cpu();
+  }
+  const size_t bytes = self.itemsize();
+  const auto reorder = [&](const Tensor& bits) {
+    return bits.where(bits.ge(0), bits.bitwise_xor(INT64_MAX >> (64 - 8 * bytes)));
+  };
+  const at::ScalarType wide = bytes == 4 ? at::kInt : at::kLong;
+  args.values[0] = reorder(self.view(bytes == 2 ? at::kShort : wide));
+  op::Results results = args.run_on_cpu();
+  results[0] = reorder(results[0].toTensor()).view(dtype);
+  return results;
+}
+
+const op::Kernels kKernels{{"_unique", unique},     {"_unique2", unique}, {"gelu", gelu},
+                           {"gelu_backward", gelu}, {"one_hot", one_hot}, {"remainder", remainder},
                            {"round.default", round}};
 
 }  // namespace

@@ -32,17 +32,18 @@ struct Family {
   bool aclnn_only;       // It has no JIT kernels, and its own versions of a few ops.
   bool fused_attention;
   uint8_t hf32_bits;  // Of the mantissa. With 0, the matrix unit has no fp32 at all.
+  bool unique_has_two_zeros;
 };
 
 // clang-format off
 inline constexpr std::array kFamilies{
-    //     name    modes                   fp32   bf16   fp8    pad status jit    formats                foreach aclnn fused  hf32
-    Family{"910",  Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false, false, false, 0},
-    Family{"310P", Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false, false, false, 0},
-    Family{"310B", Modes::kSaturationOnly, true,  true,  false, 32, false, false, Formats::kOn,          false, false, true,  11},
-    Family{"A2",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true,  false, true,  11},
-    Family{"A3",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true,  false, true,  11},
-    Family{"A5",   Modes::kInfNanOnly,     false, true,  true,  0,  false, false, Formats::kWeightsOnly, true,  true,  true,  10},
+    //     name    modes                   fp32   bf16   fp8    pad status jit    formats                foreach aclnn fused  hf32 zeros
+    Family{"910",  Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false, false, false, 0,   false},
+    Family{"310P", Modes::kSaturationOnly, true,  false, false, 32, true,  true,  Formats::kOn,          false, false, false, 0,   false},
+    Family{"310B", Modes::kSaturationOnly, true,  true,  false, 32, false, false, Formats::kOn,          false, false, true,  11,  false},
+    Family{"A2",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true,  false, true,  11,  true},
+    Family{"A3",   Modes::kEither,         false, true,  false, 32, false, false, Formats::kOff,         true,  false, true,  11,  true},
+    Family{"A5",   Modes::kInfNanOnly,     false, true,  true,  0,  false, false, Formats::kWeightsOnly, true,  true,  true,  10,  false},
 };
 // clang-format on
 

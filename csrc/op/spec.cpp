@@ -199,16 +199,15 @@ Spec::Spec(c10::OperatorHandle op, Kernel host_kernel, std::string shown)
 
 // `words` is like: A2 self=input,min+max f16,f32. An overload need not have every argument.
 void Spec::add_dtype_list(chip::Words words, OnFamily& facts) {
-  const runtime::DtypeSet listed = parse_dtypes(words[2]);
+  const runtime::DtypeSet refused = kListedDtypes & ~parse_dtypes(words[2]);
   for (const std::string_view subject : chip::split(words[1], ',')) {
     const auto names = chip::split(subject, '=');
-    Takes takes{.shown = names.back(), .refused = kListedDtypes & ~listed};
+    Takes takes{.shown = names.back(), .refused = refused};
     const auto promoted = chip::split(names[0], '+');
     for (const std::string_view called : promoted) {
       const auto found = std::ranges::find(arguments, called, &Argument::name);
       if (found != arguments.end() && (found->holds_tensors() || found->kind == Kind::kDtype)) {
         takes.positions.push_back(found - arguments.begin());
-        found->listed |= listed;
         (found->selector ? facts.refused_selectors : facts.refused_values) |= takes.refused;
       }
     }

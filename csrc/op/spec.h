@@ -51,7 +51,6 @@ struct Spec {
     bool may_be_on_cpu;
     bool updated;   // Written, although the schema does not say so.
     bool lines_up;  // Each element affects only the results' elements at its own position.
-    runtime::DtypeSet listed = 0;  // What a dtype list allows it, on any chip.
 
     [[nodiscard]] bool holds_tensors() const {
       return kind == Kind::kTensor || kind == Kind::kTensors;

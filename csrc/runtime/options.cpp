@@ -1,5 +1,7 @@
 #include "runtime/options.h"
 
+#include <c10/util/env.h>
+
 #include <cstdlib>
 
 namespace npu_sim::runtime {
@@ -7,8 +9,7 @@ namespace {
 
 // As torch_npu reads these: a number, and 0 for anything else.
 int64_t number_in(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value == nullptr ? 0 : std::strtol(value, nullptr, 10);
+  return std::strtol(c10::utils::get_env(variable).value_or("").c_str(), nullptr, 10);
 }
 
 }  // namespace

@@ -276,6 +276,15 @@ def test_repeated_rows_are_summed_in_fp32(dtype):
         assert_same(backward(terms.to(dtype).npu(), rows.npu(), *options), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_unique_zeros(dtype):
+    x = npu([2, 0.0, -1, -0.0, -3, 0.0], dtype)
+    assert x.unique().tolist() == [-3, -1, 0, 2]
+    with use_chip("A2"):
+        values, counts = x.unique(return_counts=True)
+    assert (values.tolist(), counts.tolist()) == ([-3, -1, 0, 0, 2], [1, 1, 1, 2, 1])
+
+
 def test_small_differences():
     assert_same(
         F.one_hot(npu([5, 1, -1], torch.int32), 2), torch.tensor([[0, 0], [0, 1], [0, 0]]).int()
