@@ -247,8 +247,10 @@ def test_a_scaled_sum_rounds_once(op, dtype):
 
 @pytest.mark.parametrize("op", [torch._softmax, torch._log_softmax])
 def test_softmax_from_half_to_float(op):
-    x = torch.randn(3, 5).half()
-    assert_near(op(x.npu(), 1, True), op(x.float(), 1, False))
+    x = torch.randn(3, 5).half().requires_grad_()
+    results = op(x.npu(), 1, True), op(x.float(), 1, False)
+    assert_near(*results)
+    assert_near(*(torch.autograd.grad(result.square().sum(), x) for result in results))
 
 
 def test_long_16_bit_reductions_round_once():

@@ -36,7 +36,20 @@ op::Results softmax(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kKernels{{"_softmax", softmax<false>}, {"_log_softmax", softmax<true>}};
+op::Results backward(const op::Args& args) {
+  const at::ScalarType wanted = args["input_dtype"].toScalarType();
+  if (!c10::isReducedFloatingType(wanted) ||
+      args.tensor("grad_output").scalar_type() != at::kFloat || args.destination().defined()) {
+    return args.run_on_cpu();
+  }
+  args.values[args.op.position_of("input_dtype")] = at::kFloat;
+  return {args.run_on_cpu()[0].toTensor().to(wanted)};
+}
+
+const op::Kernels kKernels{{"_softmax_backward_data", backward},
+                           {"_log_softmax_backward_data", backward},
+                           {"_softmax", softmax<false>},
+                           {"_log_softmax", softmax<true>}};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -25,12 +25,12 @@ Tensor along(const Tensor& numbers, int64_t axis, const Tensor& like) {
   return numbers.to(like.device(), at::kFloat).view(shape);
 }
 
-// `steps` is the input over its scale.
+// `steps` is the input over its scale, and is used up.
 Tensor quantized(const Tensor& steps, const Tensor& zero_point, const at::QuantizerPtr& quantizer) {
   const at::ScalarType dtype = quantizer->scalar_type();
   TORCH_CHECK(dtype == at::kQInt8 || dtype == at::kQUInt8 || dtype == at::kQInt32,
               "The dtype must be qint8, quint8 or qint32, but got ", dtype);
-  Tensor values = steps.round().add_(zero_point);
+  Tensor values = steps.round_().add_(zero_point);
   if (dtype != at::kQInt32) {  // That cast saturates by itself.
     values.clamp_(dtype == at::kQInt8 ? INT8_MIN : 0, dtype == at::kQInt8 ? INT8_MAX : UINT8_MAX);
   }
