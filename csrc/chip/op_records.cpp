@@ -11,11 +11,10 @@ namespace npu_sim::chip {
 namespace {
 
 constexpr std::string_view kRecords =
-#include "npu_records.txt.inc"
-#include "op_records.txt.inc"
+#include "records.inc"
     ;
 constexpr std::string_view kSchemas =
-#include "npu_schemas.txt.inc"
+#include "schemas.inc"
     ;
 
 struct Word {
@@ -39,7 +38,8 @@ constexpr auto kVocabulary = std::to_array<Word>({
     {"updates", 1, kAny}, {"updates_if", 1}, {"writes_only", 1}, {"addend", 2},
     {"takes", 3}, {"takes_in_place", 3}, {"absent", 1}, {"limit", 5}, {"refuses", 2, kAny},
     {"check", 2}, {"no_jit", 0}, {"says", 1, kAny},
-    {"backward", 2, kAny}, {"no_gradient", 0}, {"own_gradient", 1}, {"source", 1},
+    {"backward", 2, kAny}, {"no_gradient", 0}, {"own_gradient", 1},
+    {"not_simulated", 1, kAny}, {"source", 1},
 });
 // clang-format on
 static_assert(kVocabulary.size() == static_cast<size_t>(Fact::kSource) + 1);

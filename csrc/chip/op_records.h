@@ -18,7 +18,7 @@ enum class Fact : uint8_t {
   kMoves, kSelects, kPointwise, kSavesState, kComputesIf, kSkipsIf, kNoDropout,
   kSelectors, kOnHost, kReads, kOverwrites, kUpdates, kUpdatesIf, kWritesOnly, kAddend,
   kTakes, kTakesInPlace, kAbsent, kLimit, kRefuses, kCheck, kNoJit, kSays,
-  kBackward, kNoGradient, kOwnGradient, kSource,
+  kBackward, kNoGradient, kOwnGradient, kNotSimulated, kSource,
 };
 // clang-format on
 

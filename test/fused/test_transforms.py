@@ -10,48 +10,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_near, assert_same, npu
+from support.calls import attention, int8, layers, moe, quant, randn
 from support.opinfo import tensors_in
 from torch_npu_sim import use_chip
 
 ops = torch.ops.npu
-
-
-def randn(*shape):
-    return torch.randn(shape).npu()
-
-
-def places(n):
-    return torch.randperm(n, dtype=torch.int32).npu()
-
-
-def int8(*shape):
-    return torch.randint(-9, 9, shape, dtype=torch.int8).npu()
-
-
-# Each makes the arguments for `n` tokens.
-DIFFERENTIABLE = {
-    "npu_swiglu": lambda n: (randn(n, 8),),
-    "npu_geglu": lambda n: (randn(n, 8),),
-    "npu_rms_norm": lambda n: (randn(n, 8), randn(8)),
-    "npu_rotary_mul": lambda n: (randn(n, 2, 8), randn(n, 1, 8), randn(n, 1, 8)),
-    "npu_rotary_mul:matrix": lambda n: (*randn(3, n, 2, 8).clone(), "half", randn(8, 8)),
-    "npu_fusion_attention": lambda n: (randn(n, 2, 8), randn(n, 2, 4), randn(n, 2, 4), 2, "SBH"),
-    "npu_moe_token_permute": lambda n: (randn(n, 8), places(n)),
-    "npu_moe_token_unpermute": lambda n: (randn(n, 8), places(n), randn(n, 1)),
-    "npu_dtype_cast": lambda n: (randn(n, 8), torch.float32),
-    "npu_fast_gelu": lambda n: (randn(n, 8),),
-    "npu_linear": lambda n: (randn(n, 8), randn(4, 8), randn(4)),
-    "npu_scaled_masked_softmax": lambda n: (randn(n, 2, 2, 8), randn(n, 1, 2, 8) > 0, 0.5),
-}
-OTHERS = {
-    "npu_add_rms_norm": lambda n: (randn(n, 8), randn(n, 8), randn(8)),
-    "npu_grouped_matmul.List": lambda n: ([randn(n, 8)], [randn(8, 4)]),
-    "npu_swiglu_backward": lambda n: (randn(n, 4), randn(n, 8)),
-    "npu_geglu_grad": lambda n: (randn(n, 4), randn(n, 8), randn(n, 4)),
-    "npu_rms_norm_backward": lambda n: (randn(n, 8), randn(n, 8), randn(8), randn(n, 1)),
-    "npu_rotary_mul_backward": lambda n: (randn(n, 2, 8), randn(n, 2, 8), *[randn(1, 2, 8)] * 2),
-    "npu_fusion_attention_grad": lambda n: (*[randn(n, 2, 8)] * 4, 2, "SBH"),
-}
+FAMILIES = (attention, layers, moe, quant)
+DIFFERENTIABLE = {name: make for each in FAMILIES for name, make in each.DIFFERENTIABLE.items()}
+OTHERS = {name: make for each in FAMILIES for name, make in each.OTHERS.items()}
 CALLS = DIFFERENTIABLE | OTHERS
 
 

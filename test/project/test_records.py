@@ -45,6 +45,8 @@ def test_every_op_and_argument_exists():
             assert named <= (anywhere if key == "*" else set.intersection(*names)), (key, fact)
             if fact == "keeps_wide":
                 assert set(words) <= anywhere | {"result0", "result1", "result2"}, key
+            if fact == "not_simulated":
+                assert {word.partition("=")[0] for word in words} <= anywhere, key
             if fact in PER_FAMILY:
                 assert set(words[0].split(",")) <= FAMILIES, key
             if fact.startswith("takes"):
@@ -69,7 +71,7 @@ def test_every_dtype_list_has_a_source():
 
 def test_defined_ops_have_the_tables_schemas():
     table = {str(torch._C.parse_schema(line)) for line in lines_of("npu_schemas.txt")}
-    defined = {str(schema) for schema in schemas_of("npu::*")}
+    defined = {str(schema) for schema in schemas_of("npu::*") + schemas_of("atb::*")}
     assert len(defined) >= 20
     assert defined <= table
 

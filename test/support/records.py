@@ -17,12 +17,13 @@ GROUPS = {
 }  # fmt: skip
 
 
-def lines_of(table):
-    lines = (ROOT / "csrc/chip" / table).read_text().splitlines()
+def lines_of(pattern):
+    tables = sorted((ROOT / "csrc/chip").glob(pattern))
+    lines = [line for table in tables for line in table.read_text().splitlines()]
     return [line for line in lines if line and not line.startswith("#")]
 
 
-RECORD_LINES = lines_of("op_records.txt") + lines_of("npu_records.txt")
+RECORD_LINES = lines_of("op_records.txt") + lines_of("npu_records/*.txt")
 RECORDS = {
     op: [fact.split() for fact in facts.split(";")]
     for op, facts in (line.split(": ", 1) for line in RECORD_LINES)
