@@ -13,6 +13,7 @@ import torch_npu
 
 from npu_sim_tools.activation import DROPIN_DIR
 from support import ROOT
+from torch_npu_sim.npu import ops
 
 # Importing this one would redirect CUDA for the rest of the suite.
 TRANSFER = "torch_npu.contrib.transfer_to_npu"
@@ -63,3 +64,22 @@ def test_only_the_pytest_plugin_imports_upward():
         if name.partition(".")[0] in ("torch", "torch_npu", "torch_npu_sim")
     }
     assert upward == {"pytest_plugin"}
+
+
+def test_each_op_is_where_torch_npu_puts_it():
+    torch_npu.op_plugin.atb._atb_ops._register_atb_extensions()
+    schemas = (ROOT / "csrc/chip/npu_schemas.txt").read_text()
+    defined = {op.partition(".")[0] for op in torch._C._dispatch_get_all_op_names()}
+    in_atb = set()
+    for namespace, name in set(re.findall(r"^(npu|atb)::(\w+)", schemas, re.MULTILINE)):
+        module = ops.module_of_atb_op(name) if namespace == "atb" else "torch_npu"
+        in_atb |= {name} if module == "torch_npu.atb" else set()
+        owners = importlib.import_module(module), getattr(torch.ops, namespace)
+        if f"{namespace}::{name}" in defined:
+            assert name == "get_npu_format" or len({getattr(each, name) for each in owners}) == 1
+        elif name not in vars(torch_npu):
+            for owner in owners:
+                with pytest.raises(AttributeError, match=f"{name} is not simulated"):
+                    getattr(owner, name)
+    assert len(in_atb) == 11
+    assert {"npu_ring_mla", "_npu_paged_attention_v2"} < in_atb
