@@ -46,6 +46,8 @@ def compare(actual, expected, exact_answer=None):
                 raise
             assert got.dtype == wanted.dtype
             exact = tree_leaves(exact_answer())[i]
+            # A step of the CPU's may overflow where the answer does not.
+            wanted = wanted.where(wanted.isfinite() | ~got.isfinite(), exact.to(wanted.dtype))
             assert torch.equal(got.isfinite(), wanted.isfinite())
             got, wanted, exact = (t.nan_to_num(0, 0, 0) for t in (got, wanted, exact))
             rounding = torch.finfo(got.dtype).eps * exact.abs().max()

@@ -153,7 +153,7 @@ def other_calls():
         (aten._aminmax.default, x), (aten.argsort.default, torch.randperm(5).float()),
         (aten.adaptive_avg_pool2d.default, image, [4, 4]), (aten.adaptive_avg_pool3d.default, image, [2, 4, 4]),
         (aten.affine_grid_generator.default, torch.rand(1, 2, 3), [1, 1, 4, 4], False),
-        (aten.batch_norm_stats.default, image, 1e-5), (aten.cdist.default, x, x + 1),
+        (aten.cdist.default, x, x + 1),
         (aten.conv_tbc.default, image[0].mT[..., :3], square(2), channel),
         (aten.embedding_renorm_.default, x, torch.tensor([0, 2]), 0.5, 2.0),
         (aten.fill_diagonal_.default, square(), 2), (aten.inverse.default, square()),

@@ -1,5 +1,6 @@
 """Strict mode refuses nothing beyond what the records say, and the chip-wide rules."""
 
+import itertools
 import re
 import warnings
 
@@ -26,11 +27,11 @@ def has_fact(finding, *facts):
 def test_only_listed_refusals(op, switches):
     warnings.simplefilter("ignore")
     torch.npu.use_compatible_impl(True)  # Some samples are made from pooling indices.
-    for chip in ("A2", "A5"):
-        for dtype in op.supported_dtypes("cpu"):
-            if dtype.is_floating_point and dtype.itemsize == 1:
-                continue
-            for _, call in zip(range(SAMPLES_PER_DTYPE), samples(op, dtype), strict=False):
+    for dtype in op.supported_dtypes("cpu"):
+        if dtype.is_floating_point and dtype.itemsize == 1:
+            continue
+        for call in itertools.islice(samples(op, dtype), SAMPLES_PER_DTYPE):
+            for chip in ("A2", "A5"):
                 with torch_npu_sim.use_chip(chip), torch_npu_sim.trace() as trace:
                     invoke(op, on("npu", op, call))
                 for finding in trace.findings:

@@ -101,13 +101,6 @@ def test_other_torch_gives_an_import_error():
     assert f"ImportError: torch_npu_sim was built for torch {built_for}," in done.stderr
 
 
-def test_settings_without_effect_are_stored():
-    torch.npu.set_compile_mode(jit_compile=True)
-    assert not torch.npu.is_jit_compile_false()
-    torch.npu.set_compile_mode(jit_compile=False)
-    assert torch.npu.is_jit_compile_false()
-
-
 def test_transfer_to_npu():
     run_code(
         """

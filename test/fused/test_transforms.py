@@ -7,14 +7,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_near, assert_same, npu
-from support.calls import attention, int8, layers, moe, quant, randn
+from support.calls import attention, int8, layers, moe, places, quant, randn
 from support.opinfo import tensors_in
 from torch_npu_sim import use_chip
 
-ops = torch.ops.npu
 FAMILIES = (attention, layers, moe, quant)
 DIFFERENTIABLE = {name: make for each in FAMILIES for name, make in each.DIFFERENTIABLE.items()}
 OTHERS = {name: make for each in FAMILIES for name, make in each.OTHERS.items()}
@@ -23,7 +23,8 @@ CALLS = DIFFERENTIABLE | OTHERS
 
 def op_of(name):
     packet, _, overload = name.partition(":")[0].partition(".")
-    return getattr(getattr(ops, packet), overload or "default")
+    space = torch.ops.npu if hasattr(torch.ops.npu, packet) else torch.ops.atb
+    return getattr(getattr(space, packet), overload or "default")
 
 
 def floats_in(arguments):
@@ -133,13 +134,19 @@ SHAPES_ONLY = {
 }
 
 
-@pytest.mark.parametrize("name", SHAPES_ONLY)
-def test_symbolic_shapes_are_the_kernels(name):
-    def layouts(results):
-        return [(x.shape, x.stride(), x.dtype) for x in tensors_in(results)]
+ON_A2 = SHAPES_ONLY | {k: v for f in FAMILIES for k, v in vars(f).get("SHAPES_ONLY", {}).items()}
+ON_950 = {k: v for f in FAMILIES for k, v in vars(f).get("SHAPES_ONLY_950", {}).items()}
 
-    with use_chip("Ascend910B3"):
-        arguments = SHAPES_ONLY[name]()
-        mode = FakeTensorMode(shape_env=ShapeEnv())
-        fakes = [mode.from_tensor(x) if torch.is_tensor(x) else x for x in arguments]
-        assert layouts(op_of(name)(*fakes)) == layouts(op_of(name)(*arguments))
+
+@pytest.mark.parametrize(
+    ("chip", "name"), [*(("A2", name) for name in ON_A2), *(("950", name) for name in ON_950)]
+)
+def test_symbolic_shapes_are_the_kernels(chip, name):
+    def layouts(args, kwargs):
+        return [(x.shape, x.stride(), x.dtype) for x in tensors_in(op_of(name)(*args, **kwargs))]
+
+    with use_chip(chip):
+        call = (ON_A2 if chip == "A2" else ON_950)[name]()
+        call = call if isinstance(call[-1], dict) else (call, {})
+        fake = FakeTensorMode(shape_env=ShapeEnv()).from_tensor
+        assert layouts(*tree_map_only(torch.Tensor, fake, call)) == layouts(*call)

@@ -14,8 +14,9 @@ from support import assert_near, npu, run, run_code
 from torch_npu_sim import trace, use_chip
 
 
-@pytest.mark.usefixtures("either_mode", "exact_products")
-def test_eight_threads_on_two_cards():
+@pytest.mark.usefixtures("exact_products")
+@pytest.mark.parametrize("chip", ["Ascend950", "Ascend910A"])
+def test_eight_threads_on_two_cards(chip):
     def train(seed, device):
         x = torch.randn(300, 200, generator=torch.Generator().manual_seed(seed)).to(device)
         weight = torch.zeros(200, 4, device=device, requires_grad=True)
@@ -25,7 +26,7 @@ def test_eight_threads_on_two_cards():
         torch.full((seed + 1,), 12.0, dtype=torch.float16, device=device).exp()
         return weight.detach()
 
-    with trace() as t, ThreadPoolExecutor(8) as pool:
+    with use_chip(chip, strict=False), trace() as t, ThreadPoolExecutor(8) as pool:
         results = list(pool.map(train, range(8), ["npu:0", "npu:1"] * 4))
     assert_near(results, [train(seed, "cpu") for seed in range(8)])
     assert [finding.count for finding in t.findings] == [8]
@@ -119,7 +120,8 @@ def test_tensors_and_threads_that_outlive_the_interpreter():
 @pytest.mark.parametrize("block", ["use_chip('950')", "trace()"])
 def test_ctrl_c_stops_a_long_run(block):
     code = f"""if True:
-        import torch, torch_npu_sim
+        import signal, torch, torch_npu_sim
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         x = torch.full((64, 64), 300.0, dtype=torch.float16, device="npu", requires_grad=True)
         try:
             with torch_npu_sim.{block}:

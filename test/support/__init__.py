@@ -46,14 +46,28 @@ def to_device(tree, device="npu"):
     return tree_map_only(torch.Tensor, move, tree)
 
 
+def _plainly_equal(actual, expected):
+    """Settles most comparisons at a tenth of assert_close's cost."""
+    return (
+        type(actual) is type(expected) is torch.Tensor
+        and not any(
+            x.is_nested or x.is_meta or x.layout != torch.strided for x in (actual, expected)
+        )
+        and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        and actual.dtype in (*FLOATS, *INTEGERS, torch.bool)
+        and torch.allclose(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+    )
+
+
 def assert_same(actual, expected, **options):
     """Exactly equal values, with NaN equal to NaN, on whatever devices."""
-    options = {"rtol": 0, "atol": 0, **options}
-    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, **options)
+    assert_near(actual, expected, **{"rtol": 0, "atol": 0, "equal_nan": True, **options})
 
 
 def assert_near(actual, expected, **options):
-    torch.testing.assert_close(actual, expected, check_device=False, **options)
+    values_only = options.get("equal_nan") and not options.get("check_stride")
+    if not (values_only and _plainly_equal(actual, expected)):
+        torch.testing.assert_close(actual, expected, check_device=False, **options)
 
 
 def run(*command, status=0, env=None, **options):

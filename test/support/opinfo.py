@@ -1,11 +1,14 @@
 """PyTorch's OpInfo database, as cases that run on both devices."""
 
 import copy
+import random
 import zlib
 
+import numpy as np
 import pytest
 import torch
 from torch.testing._internal import common_methods_invocations
+from torch.testing._internal.common_utils import SEED
 from torch.utils._pytree import tree_leaves
 
 from support import to_device
@@ -42,9 +45,20 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def sample_inputs(op, dtype, requires_grad):
+    """As op.sample_inputs(), which spends a fifth of a second on inspecting the stack."""
+    made = iter(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
+    while True:
+        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed(SEED)
+        if (sample := next(made, None)) is None:
+            return
+        yield sample
+
+
 def samples(op, dtype, requires_grad=False):
     """The (args, kwargs) of each dense sample, on the CPU."""
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=requires_grad):
+    for sample in sample_inputs(op, dtype, requires_grad):
         call = ([sample.input, *sample.args], dict(sample.kwargs))
         if all(tensor.layout == torch.strided for tensor in tensors_in(call)):
             yield call

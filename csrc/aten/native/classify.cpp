@@ -54,7 +54,7 @@ op::Results classify(const op::Args& args) {
     return only(kernels::classify(self, kWanted));
   }
   if (self.is_floating_point()) {
-    return args.run_on_cpu();  // fp8
+    return only(args.run_on_cpu()[0].toTensor().contiguous());  // fp8
   }
   return only(self.is_complex() ? classify_complex(self, kWanted)
                                 : classify_integers(self, kWanted));
