@@ -90,6 +90,11 @@ void Communicators::choose_name(const std::string& name) {
               name, ", current hcclCommName:", chosen);
 }
 
+bool Communicators::is_named(c10::DeviceIndex card, const std::string& name) {
+  const auto lock = locked();
+  return made_.contains(card) && made_[card].name == name;
+}
+
 void Communicators::clear() {
   const auto lock = locked();
   made_.clear();

@@ -26,6 +26,8 @@ class Communicators {
   std::string name(bool makes);
   void choose_name(const std::string& name);
 
+  bool is_named(c10::DeviceIndex card, const std::string& name);
+
   void clear();
 
  private:

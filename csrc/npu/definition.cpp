@@ -29,11 +29,13 @@ void define(std::string_view schema, const op::Declaration& declaration) {
   const c10::OperatorHandle op = launch::define_op(schema);
   const bool has_steps = op::record_of(op.schema()).has(op::Fact::kSteps);
   const op::Kernel kernel = completed(declaration.kernel, has_steps);
-  if (has_steps) {
+  // With shapes of its own, an op stays whole in a compiled graph although it runs as steps.
+  if (has_steps && declaration.shapes == nullptr) {
     return register_kernel(op, DispatchKey::CompositeImplicitAutograd,
                            launch::make_plain_entry(op, kernel));
   }
-  register_kernel(op, DispatchKey::PrivateUse1, launch::make_entry(op, kernel));
+  register_kernel(op, DispatchKey::PrivateUse1,
+                  (has_steps ? launch::make_plain_entry : launch::make_entry)(op, kernel));
   if (declaration.shapes != nullptr) {
     register_kernel(op, DispatchKey::Meta, launch::make_plain_entry(op, declaration.shapes));
   }

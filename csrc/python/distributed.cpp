@@ -25,7 +25,9 @@ c10::intrusive_ptr<Hccl> connect(const py::object& store, int rank, int size,
           .attr("connect")(store, rank, size, options.timeout)
           .cast<std::pair<c10::intrusive_ptr<c10d::Backend>, std::vector<int>>>();
   auto links = sockets.empty() ? nullptr : std::make_shared<distributed::Links>(std::move(sockets));
-  return c10::make_intrusive<Hccl>(std::move(gloo), std::move(links), options);
+  auto group = c10::make_intrusive<Hccl>(std::move(gloo), std::move(links), options);
+  distributed::remember_group(group);
+  return group;
 }
 
 distributed::WorkPtr batch_isend_irecv(Hccl& group, const std::vector<std::string>& kinds,

@@ -23,7 +23,7 @@ def torchrun(port, *arguments):
     return npu_sim("run", "--devices", "2", *launch, *arguments, env=LOOPBACK).stdout
 
 
-@pytest.mark.parametrize("script", ["collectives.py", "training.py"])
+@pytest.mark.parametrize("script", ["collectives.py", "fused_collectives.py", "training.py"])
 def test_two_ranks(script, port):
     assert torchrun(port, "--nproc-per-node=npu", RANKS / script).count("finished") == 2
 
