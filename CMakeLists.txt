@@ -5,6 +5,7 @@ set(TORCH_DIR "" CACHE PATH "The torch package to build against; by default, tha
 set(NPU_SIM_SANITIZE "" CACHE STRING "A value for -fsanitize, such as address,undefined")
 set(PYBIND11_HEADERS "" CACHE PATH "Where to look for pybind11, if the one beside torch does not fit it")
 option(NPU_SIM_OPTIMIZE "Optimise the code that uses torch; without, it compiles sooner" ON)
+set(NPU_SIM_APART "" CACHE STRING "A pattern for sources to compile one by one while you edit them")
 option(NPU_SIM_BUILD_TESTS "Build the GoogleTest suite" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -42,6 +43,20 @@ function(sources_in result)
   set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
+# Most of a file's cost is torch's headers and templates, so each folder is compiled as one unit.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  if(NPU_SIM_APART)
+    list(FILTER sources EXCLUDE REGEX "${NPU_SIM_APART}")
+  endif()
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endfunction()
+
 sources_in(chip_sources chip)
 add_library(chip OBJECT ${chip_sources})
 function(embed_tables name)
@@ -76,6 +91,7 @@ sources_in(core_sources simd kernels runtime runtime/* host op rules launch aten
            trace distributed)
 add_library(core OBJECT ${core_sources})
 target_link_libraries(core PUBLIC torch::cpu)
+compile_by_folder(core)
 target_precompile_headers(core PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <ATen/TensorIterator.h> <torch/library.h>)
 set(core_libraries core chip ${simd_targets})
@@ -89,6 +105,7 @@ endfunction()
 add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
               csrc/python/distributed.cpp csrc/python/testing.cpp)
 target_link_libraries(_C PRIVATE torch::python ${core_libraries})
+compile_by_folder(_C)
 
 add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)
 target_link_libraries(_native PRIVATE chip torch::pybind11)

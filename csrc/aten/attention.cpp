@@ -106,7 +106,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
   return fused(query, key, value, mask, dropout, is_causal, scale);
 }
 
-const op::Kernels kKernels{op::composite(kName, attention),
+const op::Kernels kAttentionKernels{op::composite(kName, attention),
                            op::direct("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp)};
 
 }  // namespace

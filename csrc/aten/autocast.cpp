@@ -69,7 +69,7 @@ c10::KernelFunction kernel_for(std::string_view policy) {
   return kernels.at(policy);
 }
 
-const op::Setup kSetup([] {
+const op::Setup kAutocastSetup([] {
   for (const auto& [op, record] : launch::all_aten_ops()) {
     if (record.has(op::Fact::kAutocast) && !op.schema().is_mutable()) {
       launch::register_kernel(op, c10::DispatchKey::AutocastPrivateUse1,

@@ -36,7 +36,7 @@ op::Results dropout_backward(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kKernels{{"native_dropout", dropout},
+const op::Kernels kDropoutKernels{{"native_dropout", dropout},
                            {"native_dropout_backward", dropout_backward}};
 
 }  // namespace

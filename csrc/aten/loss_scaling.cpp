@@ -72,7 +72,7 @@ op::Results update_scale(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{op::direct(kUnscale, check_and_unscale),
+const op::Kernels kLossScalingKernels{op::direct(kUnscale, check_and_unscale),
                            {"_amp_update_scale", update_scale}};
 
 }  // namespace

@@ -113,7 +113,7 @@ Tensor matmul(const Tensor& left, const Tensor& right) {
   return at::native::matmul(left, right);
 }
 
-const op::Kernels kKernels{
+const op::Kernels kMatmulKernels{
     op::composite("matmul", matmul),
     {"mm.default", mm},
     {"addmm.default", addmm},

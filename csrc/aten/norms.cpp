@@ -18,7 +18,7 @@ op::Results with_weight(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kKernels{{"native_layer_norm", with_weight<false>},
+const op::Kernels kNormsKernels{{"native_layer_norm", with_weight<false>},
                            {"native_layer_norm_backward", with_weight<false>},
                            {"native_batch_norm", with_weight<true>},
                            {"native_batch_norm_backward", with_weight<true>}};

@@ -96,7 +96,7 @@ op::Results unique(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{{"_unique", unique},     {"_unique2", unique}, {"gelu", gelu},
+const op::Kernels kOwnValuesKernels{{"_unique", unique},     {"_unique2", unique}, {"gelu", gelu},
                            {"gelu_backward", gelu}, {"one_hot", one_hot}, {"remainder", remainder},
                            {"round.default", round}};
 

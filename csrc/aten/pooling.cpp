@@ -58,7 +58,7 @@ op::Results pool_backward(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kKernels{
+const op::Kernels kPoolingKernels{
     {"max_pool2d_with_indices", pool<2>},
     {"max_pool3d_with_indices", pool<3>},
     {"max_pool2d_with_indices_backward", pool_backward<2>},

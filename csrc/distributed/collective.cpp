@@ -84,7 +84,7 @@ op::Results reduce(const op::Args& args) {
 const op::Spec* exchange_op = nullptr;
 const op::Spec* reduce_op = nullptr;
 
-const op::Setup kSetup([] {
+const op::Setup kCollectiveSetup([] {
   using launch::define_op;
   exchange_op =
       new op::Spec(define_op("npu_sim::exchange(Tensor[] sent, Tensor(a!)[] received) -> ()"),

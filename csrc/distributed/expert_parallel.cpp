@@ -288,7 +288,7 @@ op::Results combine_rows(const Args& args) {
   return {args.like("expand_x", sum)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kExpertParallelKernels{
     {"npu::npu_alltoallv_gmm", exchange_then_product, exchange_then_product_shapes},
     {"npu::npu_gmm_alltoallv", product_then_exchange, grouped_shapes},
     {"npu::npu_moe_distribute_dispatch", dispatch<false>, dispatch_shapes<false>},

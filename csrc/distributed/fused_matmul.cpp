@@ -245,7 +245,7 @@ op::Results exchange_then_matmul(const Args& args) {
   return {product(args, left), args.flag("all2all_out_flag") ? left : Tensor()};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kFusedMatmulKernels{
     {"npu::npu_all_gather_base_mm", gather_matmul<kBase>, gather_shapes<kBase>},
     {"npu::npu_all_gather_quant_mm", gather_matmul<kQuantised>, gather_shapes<kQuantised>},
     {"npu::npu_mm_reduce_scatter_base", matmul_scatter<kBase>, scatter_shapes<kBase>},

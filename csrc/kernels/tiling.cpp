@@ -12,7 +12,7 @@ namespace {
 
 // Not read from the host: a server reports the cache of all its cores, and a few get only a share.
 constexpr int64_t kBeyondCacheBytes = 44 << 20;
-constexpr int64_t kRowEffort = 128;
+constexpr int64_t kShortRowEffort = 128;
 constexpr int64_t kLeastTile = 256;  // With fewer elements, moving between tiles dominates.
 
 // The dim along which some input stays within cache lines while dim 0 takes long steps, or 0.
@@ -79,7 +79,7 @@ int64_t effort(const LoopNest& nest, const Tiling& tiling) {
   const int64_t traffic = element_traffic(nest);
   // Gathering goes by the element, however small that is.
   const int64_t per_element = tiling.gathers ? 4 * std::max<int64_t>(traffic, 8) : traffic;
-  return nest.elements() * per_element + nest.elements() / nest.dims[0].size * kRowEffort;
+  return nest.elements() * per_element + nest.elements() / nest.dims[0].size * kShortRowEffort;
 }
 
 // Up to `most` places of a dim for each tile. Threads get equal numbers of tiles, so where a dim

@@ -52,7 +52,7 @@ op::Results without_out(const op::Args& /*args*/) {
   TORCH_CHECK(false, "npu_apply_adam_w is not implemented for Tensor. Pass out=(var, m, v).");
 }
 
-const op::Kernels kKernels{
+const op::Kernels kAdamWKernels{
     {"npu::npu_apply_adam_w.default", without_out, without_out},
     {"npu::npu_apply_adam_w.out", step, step_shapes},
 };

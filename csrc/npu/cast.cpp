@@ -9,7 +9,7 @@ op::Results dtype_cast(const op::Args& args) {
   return {input.to(input.device(), args.dtype("dtype").value_or(at::kFloat)).contiguous()};
 }
 
-const op::Kernels kKernels{{"npu::npu_dtype_cast", dtype_cast}};
+const op::Kernels kCastKernels{{"npu::npu_dtype_cast", dtype_cast}};
 
 }  // namespace
 }  // namespace npu_sim::npu

@@ -49,7 +49,7 @@ bool is_named(std::string_view schema, std::string_view key) {
          std::string(name) + ".default" == key;
 }
 
-const op::Setup kSetup([] {
+const op::Setup kDefinitionSetup([] {
   const std::vector<std::string_view> schemas = chip::all_npu_schemas();
   for (const op::Declaration& declaration : op::declarations()) {
     if (declaration.op.find("::") == std::string_view::npos) {

@@ -149,7 +149,7 @@ op::Results quant_matmul(const op::Args& args) {
   return {result.copy_(values)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kDequantizeKernels{
     {"npu::npu_dequant_bias", dequant_bias, dequant_bias_shapes},
     {"npu::npu_trans_quant_param", trans_quant_param, trans_quant_param_shapes},
     {"npu::npu_quant_matmul", quant_matmul, quant_matmul_shapes},

@@ -21,12 +21,12 @@ op::Results fast_gelu_backward(const op::Args& args) {
   return {args.like("input", gate.addcmul(x, gate_slope).mul_(grad))};
 }
 
-op::Results input_shape(const op::Args& args) { return {args.empty_like("input")}; }
+op::Results gelu_shape(const op::Args& args) { return {args.empty_like("input")}; }
 
-const op::Kernels kKernels{
-    {"npu::fast_gelu", fast_gelu, input_shape},
-    {"npu::npu_fast_gelu", fast_gelu, input_shape},
-    {"npu::npu_fast_gelu_backward", fast_gelu_backward, input_shape},
+const op::Kernels kFastGeluKernels{
+    {"npu::fast_gelu", fast_gelu, gelu_shape},
+    {"npu::npu_fast_gelu", fast_gelu, gelu_shape},
+    {"npu::npu_fast_gelu_backward", fast_gelu_backward, gelu_shape},
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ op::Results clear_status(const op::Args& args) {
   return {status};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kFloatStatusKernels{
     {"npu::npu_alloc_float_status", alloc_status},
     {"npu::npu_get_float_status", get_status},
     {"npu::npu_clear_float_status", clear_status},

@@ -238,11 +238,11 @@ void restore(const Tensor& tensor, const Description& description) {
   }
 }
 
-const op::Setup kSetup([] {
+const op::Setup kFormatSetup([] {
   torch::jit::TensorBackendMetaRegistry(c10::kPrivateUse1, describe, restore);
 });
 
-const op::Kernels kKernels{
+const op::Kernels kFormatKernels{
     {"npu::npu_format_cast", format_cast},
     {"npu::_npu_format_cast", format_cast},
     {"npu::npu_format_cast_", format_cast_in_place},

@@ -79,7 +79,7 @@ op::Results geglu_backward(const op::Args& args) {
                                       at::gelu(x.gate, form).mul_(grad)))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kGatedKernels{
     {"npu::npu_swiglu", swiglu, half_shapes<1>},
     {"npu::npu_swiglu_backward", swiglu_backward, input_shape},
     {"npu::npu_geglu", geglu, half_shapes<2>},

@@ -26,7 +26,7 @@ void require_one_dtype(const op::Args& args, const char* first,
   }
 }
 
-Mode mode_of(const op::Args& args, bool has_quarter) {
+Mode rotation_named(const op::Args& args, bool has_quarter) {
   const auto name = args["rotary_mode"].toOptional<std::string>().value_or("half");
   args.require(name == "half" || name == "interleave" || (has_quarter && name == "quarter"),
                "rotary_mode only support half", has_quarter ? ", quarter" : "",
@@ -56,7 +56,7 @@ op::Results interleave_rope(const op::Args& args) {
 
 op::Results apply_rotary_pos_emb(const op::Args& args) {
   require_one_dtype(args, "query", {"key", "cos", "sin"});
-  const Mode mode = mode_of(args, /*has_quarter=*/true);
+  const Mode mode = rotation_named(args, /*has_quarter=*/true);
   const Tensor& query = args.tensor("query");
   const Tensor& key = args.tensor("key");
   const Tensor& cos = args.tensor("cos");
@@ -143,7 +143,7 @@ Tensor looked_up(const op::Args& args) {
 
 op::Results mrope(const op::Args& args) {
   require_one_dtype(args, "query", {"key", "cos_sin_cache"});
-  const Mode mode = mode_of(args, /*has_quarter=*/false);
+  const Mode mode = rotation_named(args, /*has_quarter=*/false);
   const Tensor& query = args.tensor("query");
   const Tensor& key = args.tensor("key");
   const Tensor& cache = args.tensor("cos_sin_cache");
@@ -165,7 +165,7 @@ op::Results mrope(const op::Args& args) {
   return {embed(query), embed(key)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kInferenceRotaryKernels{
     {"npu::npu_interleave_rope", interleave_rope,
      [](const op::Args& args) { return op::Results{args.empty_like("x")}; }},
     {"npu::npu_apply_rotary_pos_emb", apply_rotary_pos_emb, query_and_key_shapes},

@@ -32,7 +32,7 @@ op::Results linear_backward(const op::Args& args) {
   return {grad.mm(weight), grad.t().mm(input)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kLinearKernels{
     {"npu::npu_linear", linear},
     {"npu::npu_linear_backward", linear_backward},
 };

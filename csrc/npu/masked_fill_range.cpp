@@ -42,7 +42,7 @@ op::Results masked_fill_range(const op::Args& args) {
   return {result};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kMaskedFillRangeKernels{
     {"npu::npu_masked_fill_range", masked_fill_range,
      [](const op::Args& args) { return op::Results{args.empty_like("input")}; }},
 };

@@ -39,7 +39,7 @@ op::Results masked_softmax_backward(const op::Args& args) {
                     unmasked.mul_(args["scale"].toScalar()).masked_fill_(mask_for(args, y), 0))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kMaskedSoftmaxKernels{
     {"npu::npu_scaled_masked_softmax", masked_softmax,
      [](const op::Args& args) { return op::Results{args.empty_like("x")}; }},
     {"npu::npu_scaled_masked_softmax_backward", masked_softmax_backward,

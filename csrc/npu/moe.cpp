@@ -84,7 +84,7 @@ op::Results unpermute_shapes(const op::Args& args) {
        permuted.sym_size(1)})};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kMoeKernels{
     {"npu::npu_moe_token_permute", permute, permute_shapes},
     {"npu::npu_moe_token_unpermute", unpermute, unpermute_shapes},
 };

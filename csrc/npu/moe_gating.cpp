@@ -42,7 +42,7 @@ op::Results gating(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{{"npu::npu_moe_gating_top_k_softmax", gating, gating_shapes}};
+const op::Kernels kMoeGatingKernels{{"npu::npu_moe_gating_top_k_softmax", gating, gating_shapes}};
 
 }  // namespace
 }  // namespace npu_sim::npu

@@ -114,7 +114,7 @@ op::Results loss_backward(const op::Args& args) {
           args.like("input", rules::product(grad.t(), args.tensor("input")))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kParallelCrossEntropyKernels{
     {"npu::npu_fused_linear_online_max_sum", max_and_sum, max_and_sum_shapes},
     {"npu::npu_fused_cross_entropy_loss_with_max_sum", loss, loss_shapes},
     {"npu::npu_fused_linear_cross_entropy_loss_with_max_sum_backward", loss_backward,

@@ -144,7 +144,7 @@ op::Results dynamic_quant_shapes(const op::Args& args) {
           input.new_empty_symint(input.sym_sizes().slice(0, input.dim() - 1), at::kFloat)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kQuantizeKernels{
     {"npu::npu_quantize", quantize, quantize_shapes},
     {"npu::npu_dynamic_quant", dynamic_quant, dynamic_quant_shapes},
 };

@@ -36,7 +36,7 @@ op::Results renorm_backward(const op::Args& args) {
       args.like("grad", grad.sub(through_norm).mul_(inverse.mul(most)).where(norm.gt(most), grad))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kRenormKernels{
     {"npu::npu_renorm_backward", renorm_backward,
      [](const op::Args& args) { return op::Results{args.empty_like("grad")}; }},
 };

@@ -98,7 +98,7 @@ op::Results add_rms_norm_shapes(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kKernels{
+const op::Kernels kRmsNormKernels{
     {"npu::npu_rms_norm", rms_norm, rms_norm_shapes},
     {"npu::npu_rms_norm_backward", rms_norm_backward, rms_norm_backward_shapes},
     {"npu::npu_add_rms_norm", add_rms_norm, add_rms_norm_shapes},

@@ -115,7 +115,7 @@ op::Results rotary_mul_backward(const op::Args& args) {
           args.like("r2", rotated(mode, x).mul_(grad).sum_to_size(r2.sizes()))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kRotaryKernels{
     {"npu::npu_rotary_mul", rotary_mul,
      [](const op::Args& args) { return op::Results{args.empty_like("input")}; }},
     {"npu::npu_rotary_mul_backward", rotary_mul_backward,

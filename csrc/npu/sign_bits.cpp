@@ -47,7 +47,7 @@ op::Results unpack(const op::Args& args) {
   return {result.copy_(unpacked_bits(args.tensor("input")).view_as(result)).mul_(2).sub_(1)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kSignBitsKernels{
     {"npu::npu_sign_bits_pack", pack,
      [](const op::Args& args) { return op::Results{empty_packed(args)}; }},
     {"npu::npu_sign_bits_unpack", unpack,

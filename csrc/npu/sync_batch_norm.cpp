@@ -49,7 +49,7 @@ op::Results gather_stats_update(const op::Args& args) {
   return {args.like("mean", mean), args.like("mean", variance.add(args.real("eps")).rsqrt_())};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kSyncBatchNormKernels{
     {"npu::batch_norm_reduce", reduce,
      [](const op::Args& args) { return per_channel(args, at::kFloat); }},
     {"npu::batch_norm_gather_stats_update", gather_stats_update,

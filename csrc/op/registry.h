@@ -1,6 +1,6 @@
 // The one way to declare a kernel. A file ends with a list of those that it has:
 //
-//   const op::Kernels kKernels{{"amax", amax}, {"npu::npu_swiglu", swiglu, swiglu_shape}};
+//   const op::Kernels kMyKernels{{"amax", amax}, {"npu::npu_swiglu", swiglu, swiglu_shape}};
 //
 // That only adds to a list, which launch::install() reads when a failure can be an ImportError.
 #pragma once

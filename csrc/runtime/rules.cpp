@@ -22,7 +22,7 @@ struct Override {
   uint64_t outer_overflow_flags;
 };
 
-struct State {
+struct RulesState {
   chip::Settings settings;
   std::list<Rules> known;  // Never shrinks: an op on another thread may still be reading one.
   const Rules* base = nullptr;
@@ -45,7 +45,7 @@ struct State {
   }
 };
 
-State* state = nullptr;  // Set once, before the first rules are published.
+RulesState* state = nullptr;  // Set once, before the first rules are published.
 
 // A bad setting is a RuntimeError wherever it surfaces, as in torch_npu.
 template <class Read>
@@ -77,9 +77,9 @@ const Rules& detail::initialize() {
   const auto settings = from_environment([] { return chip::read_settings(std::getenv); });
   const auto mode = from_environment([&] { return chip::choose_mode(settings.chip, settings); });
   {
-    const std::scoped_lock lock(fork_safe_mutex<State>());
+    const std::scoped_lock lock(fork_safe_mutex<RulesState>());
     if (state == nullptr) {
-      state = new State{.settings = settings};
+      state = new RulesState{.settings = settings};
       state->base = state->intern(settings.chip, mode.saturate, settings.strict);
       state->publish();
     }
@@ -119,14 +119,14 @@ ChipOverride::ChipOverride(std::string_view name, std::optional<bool> saturate,
                     " mode, so saturate=", *saturate ? "True" : "False",
                     " is not possible. A2 and A3 have both modes.");
 
-  const std::scoped_lock lock(fork_safe_mutex<State>());
+  const std::scoped_lock lock(fork_safe_mutex<RulesState>());
   state->overrides.push_back({this, state->intern(chip, *saturate, strict.value_or(outer_strict)),
                               exchange_overflow_flags(0)});
   state->publish();
 }
 
 ChipOverride::~ChipOverride() {
-  const std::scoped_lock lock(fork_safe_mutex<State>());
+  const std::scoped_lock lock(fork_safe_mutex<RulesState>());
   const auto own = std::ranges::find(state->overrides, this, &Override::owner);
   // Closed out of order, it leaves the outer flags for the block inside it to restore.
   if (const auto inner = own + 1; inner != state->overrides.end()) {

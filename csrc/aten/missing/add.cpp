@@ -54,7 +54,7 @@ op::Results subtract(const op::Args& args) {
   return add<-1>(args);
 }
 
-const op::Kernels kKernels{{"add.Tensor", add<1>},
+const op::Kernels kAddKernels{{"add.Tensor", add<1>},
                            {"add.Scalar", add<1>},
                            {"sub.Tensor", subtract},
                            {"sub.Scalar", subtract}};

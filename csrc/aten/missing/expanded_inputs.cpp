@@ -15,7 +15,7 @@ op::Results on_dense_inputs(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kKernels{
+const op::Kernels kExpandedInputsKernels{
     {"median.dim", on_dense_inputs},
     {"nanmedian.dim", on_dense_inputs},
     {"native_group_norm", on_dense_inputs},

@@ -80,7 +80,7 @@ op::Results nll_loss(const op::Args& args) {
       args.like("self", total)};
 }
 
-const op::Kernels kKernels{{"nll_loss_forward", nll_loss},
+const op::Kernels kIndexedSumsKernels{{"nll_loss_forward", nll_loss},
                            {"index_add", index_add},
                            {"embedding_dense_backward", embedding_backward}};
 

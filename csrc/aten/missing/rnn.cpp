@@ -96,7 +96,7 @@ op::Results gru_cell_backward(const op::Args& args) {
                   has_bias ? grad_hidden.sum(0) : Tensor()});
 }
 
-const op::Kernels kKernels{
+const op::Kernels kRnnKernels{
     {"_thnn_fused_lstm_cell", lstm_cell},
     {"_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward},
     {"_thnn_fused_gru_cell", gru_cell},

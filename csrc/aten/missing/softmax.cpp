@@ -46,7 +46,7 @@ op::Results backward(const op::Args& args) {
   return {args.run_on_cpu()[0].toTensor().to(wanted)};
 }
 
-const op::Kernels kKernels{{"_softmax_backward_data", backward},
+const op::Kernels kSoftmaxKernels{{"_softmax_backward_data", backward},
                            {"_log_softmax_backward_data", backward},
                            {"_softmax", softmax<false>},
                            {"_log_softmax", softmax<true>}};

@@ -85,7 +85,7 @@ op::Results backward_input(const op::Args& args) {
   return {args.like("input", grad)};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kSyncBatchNormKernels{
     {"batch_norm_stats", stats},
     {"batch_norm_gather_stats_with_counts", gather_stats},
     {"batch_norm_elemt", normalise},

@@ -85,7 +85,7 @@ op::Results classify_infinity(const op::Args& args) {
   return outputs.take();
 }
 
-const op::Kernels kKernels{
+const op::Kernels kClassifyKernels{
     {"isnan", classify<FloatClass::kNan>},
     {"isinf", classify<FloatClass::kInf>},
     {"isfinite", classify<FloatClass::kFinite>},

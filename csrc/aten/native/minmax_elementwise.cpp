@@ -185,7 +185,7 @@ op::Results clamp_one_side(const op::Args& args) {
 using enum Selection;
 using namespace at::meta;
 
-const op::Kernels kKernels{
+const op::Kernels kMinmaxElementwiseKernels{
     {"minimum", binary<structured_minimum, kMinimum>},
     {"maximum", binary<structured_maximum, kMaximum>},
     {"fmin", binary<structured_fmin, kFmin>},

@@ -115,7 +115,7 @@ op::Results whole_into(const op::Args& args) {
 using enum Extreme;
 using namespace at::meta;
 
-const op::Kernels kKernels{
+const op::Kernels kMinmaxReduceKernels{
     {"min.default", whole_into<kMin>},
     {"max.default", whole_into<kMax>},
     {"min.dim", reduction<with_indices<structured_min_dim, kMin>>},

@@ -41,7 +41,7 @@ std::vector<at::Tensor> unbind(const at::Tensor& self, int64_t dim) {
   return slices;
 }
 
-const op::Kernels kKernels{op::direct("unbind.int", unbind)};
+const op::Kernels kUnbindKernels{op::direct("unbind.int", unbind)};
 
 }  // namespace
 }  // namespace npu_sim::aten

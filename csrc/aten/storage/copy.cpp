@@ -79,7 +79,7 @@ const op::Spec* transfer_op = nullptr;
 const op::Spec* block_op = nullptr;
 const op::Spec* cast_op = nullptr;
 
-const op::Setup kSetup([] {
+const op::Setup kCopySetup([] {
   const auto define = [](const char* name, op::Declaration::Function kernel, const char* shown) {
     return new op::Spec(launch::define_op(c10::str(name, "(Tensor(a!) self, Tensor src) -> ()")),
                         kernel, shown);
@@ -159,7 +159,7 @@ op::Results read(const op::Args& args) {
   return {at::native::_local_scalar_dense_cpu(args.tensor("self"))};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kCopyKernels{
     {"_local_scalar_dense", read}, op::direct("copy_", copy), op::direct("_to_copy", to_copy)};
 
 }  // namespace

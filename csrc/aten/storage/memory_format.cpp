@@ -46,7 +46,7 @@ const Tensor& resize_as(const Tensor& self, const Tensor& other, optional<Memory
   return at::native::resize_as_(self, other, format);
 }
 
-const op::Kernels kKernels{op::composite("contiguous", contiguous),
+const op::Kernels kMemoryFormatKernels{op::composite("contiguous", contiguous),
                            op::direct("empty_like", empty_like),
                            op::direct("resize_as_", resize_as)};
 

@@ -81,7 +81,7 @@ op::Declaration on_quantized(std::string_view op, Function* function) {
   return op::direct(op, function, c10::DispatchKey::QuantizedPrivateUse1);
 }
 
-const op::Kernels kKernels{
+const op::Kernels kQuantizedKernels{
     op::direct("quantize_per_tensor", per_tensor),
     op::direct("quantize_per_channel", per_channel),
     on_quantized("int_repr", aten::int_repr),

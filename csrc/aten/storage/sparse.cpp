@@ -79,7 +79,7 @@ Tensor& add(const Tensor& self, const Tensor& other, const at::Scalar& alpha, Te
                         scaled, /*accumulate=*/true);
 }
 
-Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
+Tensor empty_sparse(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
              std::optional<at::Layout> layout, std::optional<c10::Device> device,
              std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   return at::native::empty_sparse(size, dtype, layout, device, pin_memory, format);
@@ -90,14 +90,16 @@ op::Declaration sparse(std::string_view op, Function* function) {
   return op::direct(op, function, c10::DispatchKey::SparsePrivateUse1);
 }
 
+namespace with_torchs_names {
+
 using namespace at::native;
 using ToSparse = Tensor (*)(const Tensor&, std::optional<at::Layout>, at::OptionalIntArrayRef,
                             std::optional<int64_t>);
 
-const op::Kernels kKernels{
+const op::Kernels kSparseKernels{
     sparse("_coalesce", aten::coalesce),
     sparse("add.out", aten::add),
-    sparse("empty.memory_format", aten::empty),
+    sparse("empty.memory_format", aten::empty_sparse),
     sparse("add.Tensor", add_sparse),
     sparse("add_.Tensor", add_sparse_),
     sparse("_sparse_coo_tensor_with_dims", new_with_dims_sparse),
@@ -123,5 +125,6 @@ const op::Kernels kKernels{
                static_cast<Tensor (*)(const Tensor&, int64_t)>(dense_to_sparse)),
 };
 
+}  // namespace with_torchs_names
 }  // namespace
 }  // namespace npu_sim::aten

@@ -155,7 +155,7 @@ void record_stream(Tensor& self, c10::Stream stream) {
 
 using op::direct;
 
-const op::Kernels kKernels{
+const op::Kernels kStorageKernels{
     direct("empty.memory_format", empty),
     direct("empty_strided", empty_strided),
     direct("_efficientzerotensor", efficient_zeros),

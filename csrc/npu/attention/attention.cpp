@@ -196,7 +196,7 @@ op::Results attention_backward(const op::Args& args) {
           grad_pse.defined() ? args.like("pse", grad_pse) : none(), none()};
 }
 
-const op::Kernels kKernels{
+const op::Kernels kAttentionKernels{
     {"npu::npu_fusion_attention", attention, traced_shapes},
     {"npu::npu_fusion_attention_grad", attention_backward, backward_shapes},
 };

@@ -7,8 +7,6 @@ namespace {
 using at::Tensor;
 using Options = std::unordered_map<std::string, c10::IValue>;
 
-constexpr int64_t kWholeMask = 1;      // A value of sparse_mode.
-constexpr int64_t kZeroEmptyRows = 2;  // A value of inner_precise.
 
 op::Spec fusion_attention() {
   constexpr std::string_view kName = "npu::npu_fusion_attention";
@@ -108,7 +106,7 @@ op::Results incremental(const op::Args& args) {
 
 op::Results query_shape(const op::Args& args) { return {args.empty_like("query")}; }
 
-const op::Kernels kKernels{
+const op::Kernels kInferenceKernels{
     {"npu::npu_prompt_flash_attention", prompt, query_shape},
     {"npu::npu_incre_flash_attention", incremental, query_shape},
 };

@@ -10,12 +10,10 @@ namespace {
 
 // The values of sparse_mode.
 constexpr int64_t kMaskAndWindow = 0;
-constexpr int64_t kWholeMask = 1;
 constexpr int64_t kCausalFromTopLeft = 2;
 constexpr int64_t kCausalFromBottomRight = 3;
 constexpr int64_t kBand = 4;
 
-constexpr int64_t kZeroEmptyRows = 2;  // A value of inner_precise.
 constexpr int64_t kCompressedMaskSize = 2048;
 constexpr int64_t kScoresPerGroup = 1 << 18;
 constexpr int64_t kLeastRows = 256;

@@ -6,6 +6,9 @@
 
 namespace npu_sim::npu {
 
+constexpr int64_t kWholeMask = 1;      // A value of sparse_mode.
+constexpr int64_t kZeroEmptyRows = 2;  // A value of inner_precise.
+
 using at::Tensor;
 
 // The forward op's results, unwritten. Sizes may be symbolic.
