@@ -45,7 +45,8 @@ endfunction()
 
 # Most of a file's cost is torch's headers and templates, so each folder is compiled as one unit.
 function(compile_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                        UNITY_BUILD_RELOCATABLE ON)
   get_target_property(sources ${target} SOURCES)
   if(NPU_SIM_APART)
     list(FILTER sources EXCLUDE REGEX "${NPU_SIM_APART}")
