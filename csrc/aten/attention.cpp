@@ -1,5 +1,6 @@
 // scaled_dot_product_attention, with torch_npu's checks and its choice between the fused kernel and
 // PyTorch's steps. The CPU's flash kernel stands in for the fused one.
+#include <ATen/Context.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
@@ -106,8 +107,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
   return fused(query, key, value, mask, dropout, is_causal, scale);
 }
 
-const op::Kernels kAttentionKernels{op::composite(kName, attention),
-                           op::direct("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp)};
+const op::Kernels kAttentionKernels{
+    op::composite(kName, attention),
+    op::direct("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp)};
 
 }  // namespace
 }  // namespace npu_sim::aten

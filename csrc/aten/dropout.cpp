@@ -37,7 +37,7 @@ op::Results dropout_backward(const op::Args& args) {
 }
 
 const op::Kernels kDropoutKernels{{"native_dropout", dropout},
-                           {"native_dropout_backward", dropout_backward}};
+                                  {"native_dropout_backward", dropout_backward}};
 
 }  // namespace
 }  // namespace npu_sim::aten

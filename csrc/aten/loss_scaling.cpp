@@ -73,7 +73,7 @@ op::Results update_scale(const op::Args& args) {
 }
 
 const op::Kernels kLossScalingKernels{op::direct(kUnscale, check_and_unscale),
-                           {"_amp_update_scale", update_scale}};
+                                      {"_amp_update_scale", update_scale}};
 
 }  // namespace
 }  // namespace npu_sim::aten

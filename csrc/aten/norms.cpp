@@ -19,9 +19,9 @@ op::Results with_weight(const op::Args& args) {
 }
 
 const op::Kernels kNormsKernels{{"native_layer_norm", with_weight<false>},
-                           {"native_layer_norm_backward", with_weight<false>},
-                           {"native_batch_norm", with_weight<true>},
-                           {"native_batch_norm_backward", with_weight<true>}};
+                                {"native_layer_norm_backward", with_weight<false>},
+                                {"native_batch_norm", with_weight<true>},
+                                {"native_batch_norm_backward", with_weight<true>}};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -96,9 +96,10 @@ op::Results unique(const op::Args& args) {
   return results;
 }
 
-const op::Kernels kOwnValuesKernels{{"_unique", unique},     {"_unique2", unique}, {"gelu", gelu},
-                           {"gelu_backward", gelu}, {"one_hot", one_hot}, {"remainder", remainder},
-                           {"round.default", round}};
+const op::Kernels kOwnValuesKernels{{"_unique", unique},     {"_unique2", unique},
+                                    {"gelu", gelu},          {"gelu_backward", gelu},
+                                    {"one_hot", one_hot},    {"remainder", remainder},
+                                    {"round.default", round}};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -184,7 +184,8 @@ op::Results grouped_shapes(const op::Args& args) {
   return {results};
 }
 
-const op::Kernels kGroupedMatmulKernels{{"npu::npu_grouped_matmul", grouped_matmul, grouped_shapes}};
+const op::Kernels kGroupedMatmulKernels{
+    {"npu::npu_grouped_matmul", grouped_matmul, grouped_shapes}};
 
 }  // namespace
 }  // namespace npu_sim::npu

@@ -55,9 +55,9 @@ op::Results subtract(const op::Args& args) {
 }
 
 const op::Kernels kAddKernels{{"add.Tensor", add<1>},
-                           {"add.Scalar", add<1>},
-                           {"sub.Tensor", subtract},
-                           {"sub.Scalar", subtract}};
+                              {"add.Scalar", add<1>},
+                              {"sub.Tensor", subtract},
+                              {"sub.Scalar", subtract}};
 
 }  // namespace
 }  // namespace npu_sim::aten

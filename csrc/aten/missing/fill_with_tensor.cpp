@@ -12,7 +12,8 @@ op::Results fill(const op::Args& args) {
   return args.run_on_cpu();
 }
 
-const op::Kernels kFillWithTensorKernels{{"masked_fill.Tensor", fill}, {"index_fill.int_Tensor", fill}};
+const op::Kernels kFillWithTensorKernels{{"masked_fill.Tensor", fill},
+                                         {"index_fill.int_Tensor", fill}};
 
 }  // namespace
 }  // namespace npu_sim::aten

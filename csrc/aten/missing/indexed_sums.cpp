@@ -81,8 +81,8 @@ op::Results nll_loss(const op::Args& args) {
 }
 
 const op::Kernels kIndexedSumsKernels{{"nll_loss_forward", nll_loss},
-                           {"index_add", index_add},
-                           {"embedding_dense_backward", embedding_backward}};
+                                      {"index_add", index_add},
+                                      {"embedding_dense_backward", embedding_backward}};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -47,9 +47,9 @@ op::Results backward(const op::Args& args) {
 }
 
 const op::Kernels kSoftmaxKernels{{"_softmax_backward_data", backward},
-                           {"_log_softmax_backward_data", backward},
-                           {"_softmax", softmax<false>},
-                           {"_log_softmax", softmax<true>}};
+                                  {"_log_softmax_backward_data", backward},
+                                  {"_softmax", softmax<false>},
+                                  {"_log_softmax", softmax<true>}};
 
 }  // namespace
 }  // namespace npu_sim::aten

@@ -47,8 +47,8 @@ const Tensor& resize_as(const Tensor& self, const Tensor& other, optional<Memory
 }
 
 const op::Kernels kMemoryFormatKernels{op::composite("contiguous", contiguous),
-                           op::direct("empty_like", empty_like),
-                           op::direct("resize_as_", resize_as)};
+                                       op::direct("empty_like", empty_like),
+                                       op::direct("resize_as_", resize_as)};
 
 }  // namespace
 

@@ -80,8 +80,8 @@ Tensor& add(const Tensor& self, const Tensor& other, const at::Scalar& alpha, Te
 }
 
 Tensor empty_sparse(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
-             std::optional<at::Layout> layout, std::optional<c10::Device> device,
-             std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
+                    std::optional<at::Layout> layout, std::optional<c10::Device> device,
+                    std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   return at::native::empty_sparse(size, dtype, layout, device, pin_memory, format);
 }
 

@@ -7,7 +7,6 @@ namespace {
 using at::Tensor;
 using Options = std::unordered_map<std::string, c10::IValue>;
 
-
 op::Spec fusion_attention() {
   constexpr std::string_view kName = "npu::npu_fusion_attention";
   return {op::find_op(kName),
