@@ -32,7 +32,9 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("chips", help="list the chips and what they can do")
     lookup = commands.add_parser("ops", help="say how each chip runs an op, and what it takes")
-    lookup.add_argument("name", help="such as addmm, torch.sort or npu_rms_norm")
+    lookup.add_argument(
+        "name", nargs="?", help="such as addmm or npu_rms_norm (default: list torch_npu's own ops)"
+    )
     lookup.set_defaults(parser=lookup)
 
     usage = "%(prog)s [options] (command | script.py | -m module) [arguments ...]"
@@ -117,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser: argparse.ArgumentParser = options.parser
     try:
         if options.command == "ops":
-            print(ops.describe(options.name))
+            print(ops.npu_op_table() if options.name is None else ops.describe(options.name))
             return 0
         environment = _environment(options)
         program = _program(options, environment["PATH"])

@@ -102,6 +102,28 @@ def describe(typed: str) -> str:
         text.append(key)
         for (route, *details), names in alike.items():
             text += [f"  {', '.join(names)}: {route}", *(f"    {line}" for line in details)]
+        if options := dict(records[key]).get("not_simulated"):
+            text.append(f"  not simulated: {' '.join(options)}")
         source = dict(records[key]).get("source", ["torch_npu's registrations"])
         text.append(f"  source: {source[0]}")
     return "\n".join(text)
+
+
+def npu_op_table() -> str:
+    """torch_npu's own ops, in Markdown."""
+    families = list(dict.fromkeys(chip.family.name for chip in _native.all_chips()))
+    rows: dict[str, str] = {}
+    for key, facts in _native.all_op_records().items():
+        if not key.startswith(("npu::", "atb::")):
+            continue
+        found = dict(facts)
+        absent = {name for fact, words in facts if fact == "absent" for name in words[0].split(",")}
+        chips = ", ".join(name.replace("A5", "950") for name in families if name not in absent)
+        options = ", ".join(f"`{option}`" for option in found.get("not_simulated", []))
+        gradient = "No" if "no_gradient" in found else "Yes"
+        name = _base(key)
+        rows.setdefault(
+            name, f"| `{name}` | {chips if absent else 'All'} | {gradient} | {options} |"
+        )
+    head = ["| Op | Chips | Gradient | Not simulated |", "|---|---|---|---|"]
+    return "\n".join([*head, *(rows[name] for name in sorted(rows, key=lambda n: n.lstrip("_")))])

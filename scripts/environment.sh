@@ -1,6 +1,6 @@
 # Sourced by the other scripts. Enters the checkout and its virtual environment, making that first.
 #   NPU_SIM_VENV   the environment's folder (default .venv)
-#   NPU_SIM_TORCH  the torch to install if it has none (default torch==2.13.0)
+#   NPU_SIM_TORCH  the torch to install if it has none (default torch==2.16.0)
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -11,7 +11,7 @@ export NPU_SIM_BUILD_DIR="$venv/build/plain"
 
 has_module() { python -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$1'))"; }
 has_module ninja || pip install --quiet 'pip>=25.1' 'setuptools>=77' cmake ninja numpy
-has_module torch || pip install --quiet "${NPU_SIM_TORCH:-torch==2.13.0}"
+has_module torch || pip install --quiet "${NPU_SIM_TORCH:-torch==2.16.0}"
 
 # The build folder is kept, so that a second call compiles only what has changed.
 install_project() {

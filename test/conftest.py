@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of torch and its OpInfo database.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is left at exit as a leak.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

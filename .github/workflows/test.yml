@@ -15,10 +15,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.7.1", "2.10.0", "2.13.0", "2.16.0"]
-        compiler: [g++]
         include:
-          - {torch: "2.14.1", compiler: clang++}
+          - {torch: "2.7.1", python: "3.10", compiler: g++}
+          - {torch: "2.10.0", python: "3.11", compiler: g++}
+          - {torch: "2.13.0", python: "3.12", compiler: g++}
+          - {torch: "2.14.1", python: "3.13", compiler: clang++}
+          - {torch: "2.16.0", python: "3.14", compiler: g++}
+          - {torch: "2.16.0", python: "3.15", compiler: g++}
     env:
       CXX: ${{ matrix.compiler }}
       NPU_SIM_VENV: .venv
@@ -26,9 +29,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install -y libomp-dev
         if: matrix.compiler == 'clang++'
       - run: scripts/test-torch ${{ matrix.torch }}
       - run: scripts/lint
-        if: matrix.torch == '2.13.0'
+        if: matrix.python == '3.14'

@@ -6,9 +6,9 @@ on:
   workflow_dispatch:
     inputs:
       python:
-        description: The Python to build for
+        description: The Python to build for. 3.14 needs torch 2.9, and 3.15 needs torch 2.15
         type: choice
-        options: ["3.11", "3.12", "3.13"]
+        options: ["3.11", "3.12", "3.13", "3.14", "3.15"]
 
 permissions:
   contents: read

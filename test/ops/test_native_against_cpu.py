@@ -157,6 +157,11 @@ def cpu_is_wrong(function, args):
     return lone_nan and CPU_DROPS_LONE_NAN_BOUND
 
 
+def has_bound_beyond_dtype(x, *bounds):
+    info = x.dtype in INTEGERS and torch.iinfo(x.dtype)
+    return bool(info) and any(isinstance(n, int) and not info.min <= n <= info.max for n in bounds)
+
+
 def check_call(function, args, kwargs):
     if cpu_is_wrong(function, args):
         return None
@@ -175,6 +180,7 @@ def check_call(function, args, kwargs):
     # The CPU has no kernel for odd dtypes, but lets empty and 0-dim tensors of them through.
     odd = args[0].dtype in ODD_DTYPES and not function.__name__.startswith("is")
     odd |= args[0].dtype == torch.bool and function.__name__.startswith("arg")
+    odd |= function.__name__.startswith("clamp") and has_bound_beyond_dtype(*args)
     if not (odd or args[0].dtype == torch.float8_e5m2 or (len(args) == 1 and mismatched_out)):
         assert _C.cpu_kernel_calls() == fallbacks
     for got, wanted in zip(actual, expected, strict=True):

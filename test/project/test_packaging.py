@@ -4,8 +4,10 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from support import ROOT
 
@@ -16,18 +18,38 @@ RELEASE = TORCH.partition("+")[0]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "NPU_SIM" not in name}
 
 
+def paths_of(name, extras=()):
+    """The top-level paths of an installed package, and of all that it needs."""
+    package = importlib.metadata.distribution(name)
+    tops = {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}
+    yield from (Path(package.locate_file(top)) for top in tops)
+    for needed in map(Requirement, package.requires or ()):
+        if not needed.marker or any(needed.marker.evaluate({"extra": e}) for e in ("", *extras)):
+            yield from paths_of(needed.name, needed.extras)
+
+
+def environment_with_torch(folder):
+    """It links to our own torch, as installing one takes minutes and several GB."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    (site,) = folder.glob("lib/python*/site-packages")
+    for path in set(paths_of("torch")):
+        if not (site / path.name).exists():
+            (site / path.name).symlink_to(path)
+    return folder / "bin/python"
+
+
 @pytest.mark.parametrize(
     ("installer", "source"),
-    [("pip==23.2.1", "sdist"), ("pip", "git"), ("pip", "wheel"), ("pip", "folder"), ("uv", "git")],
+    [("", "sdist"), ("pip", "git"), ("pip", "wheel"), ("pip", "folder"), ("uv", "git")],
 )
 def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
     def call(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=ENVIRONMENT, text=True)
 
-    call(sys.executable, "-m", "venv", "my venv")
-    python = tmp_path / "my venv/bin/python"
+    python = environment_with_torch(tmp_path / "my venv")
     pip = [python, "-m", "pip"]
-    call(*pip, "install", "--upgrade", "--no-compile", installer, f"torch=={RELEASE}")
+    if installer:  # Or else the pip that comes with Python.
+        call(*pip, "install", "--upgrade", installer)
     call("git", "clone", ROOT, "clone")
     target = f"git+file://{tmp_path}/clone"
     if source == "sdist":
@@ -54,5 +76,6 @@ def test_install_and_run_outside_the_checkout(installer, source, tmp_path):
 
 def test_example_script_on_a_fresh_clone(tmp_path):
     subprocess.run(["git", "clone", ROOT, tmp_path], check=True)
+    environment_with_torch(tmp_path / ".venv")
     output = subprocess.check_output(tmp_path / "scripts/example", env=ENVIRONMENT, text=True)
     assert output.splitlines()[-1].startswith("Ascend950")

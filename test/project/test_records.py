@@ -9,6 +9,7 @@ from support import needs_torch
 from support.records import RECORD_LINES, RECORDS, dtypes_in, lines_of
 
 FAMILIES = {"all", "910", "310P", "310B", "A2", "A3", "A5"}
+DROPPED = {"cholesky"}  # By a torch newer than the vendor's.
 ALL_OPS = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names()]
 
 # The positions of the words that name an argument.
@@ -37,6 +38,8 @@ def test_no_op_has_two_records():
 def test_every_op_and_argument_exists():
     for key, facts in RECORDS.items():
         schemas = schemas_of(key)
+        if key in DROPPED and not schemas:
+            continue
         assert schemas, key
         names = [{argument.name for argument in schema.arguments} for schema in schemas]
         anywhere = set().union(*names, ({r.name for s in schemas for r in s.returns}))

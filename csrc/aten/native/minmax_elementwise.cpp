@@ -130,6 +130,15 @@ int64_t bits_of(const Scalar& number, at::ScalarType dtype) {
   return bits;
 }
 
+// Versions of torch differ in what they make of such a bound.
+bool is_beyond_integers(const std::optional<Scalar>& bound, at::ScalarType dtype) {
+  if (!bound || !c10::isIntegralType(dtype, /*includeBool=*/false)) {
+    return false;
+  }
+  return AT_DISPATCH_INTEGRAL_TYPES(dtype, "clamp",
+                                    [&] { return !std::in_range<scalar_t>(bound->toLong()); });
+}
+
 template <class Meta, class CallMeta>
 op::Results clamp_to_numbers(const op::Args& args, std::optional<Scalar> low,
                              std::optional<Scalar> high, const CallMeta& meta) {
@@ -144,7 +153,8 @@ op::Results clamp_to_numbers(const op::Args& args, std::optional<Scalar> low,
       (low || high) && keeps_dtype(low) && keeps_dtype(high) && self.scalar_type() != at::kBool;
   return run_elementwise<Meta>(
       args, {&self}, may_be_plain, meta, [&](LoopNest& nest, at::ScalarType dtype) {
-        if (dtype == at::kBool) {
+        if (dtype == at::kBool || is_beyond_integers(low, dtype) ||
+            is_beyond_integers(high, dtype)) {
           return false;
         }
         if (is_nan(low) || is_nan(high)) {
