@@ -168,7 +168,7 @@ def test_compile_gives_eager_results(chip):
     torch.compiler.reset()
     results = []
     with torch_npu_sim.use_chip(chip):
-        for function in (extreme, torch.compile(extreme, backend="aot_eager", fullgraph=True)):
+        for function in (extreme, torch.compile(extreme, fullgraph=True)):
             x = npu([12, 1, INF]).requires_grad_()
             outputs = function(x)
             results.append((outputs, torch.autograd.grad(outputs[0].sum(), x)))
@@ -179,15 +179,8 @@ def test_compiled_model_trains():
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0).npu()
     x = torch.randn(5, 3, 8, device="npu")
     grads = []
-    for run in (model, torch.compile(model, backend="aot_eager")):
+    for run in (model, torch.compile(model)):
         with torch.autocast("npu"):
             loss = run(x).sin().sum()
         grads.append(torch.autograd.grad(loss, list(model.parameters())))
     assert_same(*grads)
-
-
-@pytest.mark.parametrize("function", [extreme, lambda x: x @ x, nn.Softmax(0)])
-def test_default_compile_backend_names_the_one_to_use(function):
-    torch.compiler.reset()
-    with pytest.raises(Exception, match='backend="aot_eager"'):
-        torch.compile(function)(torch.ones(2, 2, device="npu"))

@@ -2,6 +2,7 @@
 
 from torch_npu_sim._patches import (
     backward,
+    compiler,
     core,
     distributed,
     fake_strides,
@@ -13,6 +14,7 @@ from torch_npu_sim._patches import (
 
 def patch_torch() -> None:
     core.patch()
+    compiler.patch()
     flex_attention.patch()
     backward.patch()
     distributed.patch()

@@ -1,7 +1,6 @@
 """The small patches. test/runtime/test_compat.py says when one can go."""
 
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,6 @@ from torch.multiprocessing import reductions
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 from torch_npu_sim import _C, _compat
-from torch_npu_sim._patches.on_import import on_import
 from torch_npu_sim.npu.sharing import reduce_tensor
 from torch_npu_sim.npu.utils import is_support_inf_nan
 
@@ -45,28 +43,6 @@ def _new_process_group_with_default(*args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-class _RefusesInductor(type):
-    def __getattr__(cls, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        cls()
-
-    def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(
-            "Inductor's generated code would bypass the simulated chip's rules. "
-            'Use torch.compile(..., backend="aot_eager") on the npu device.'
-        )
-
-
-class _NoInductor(metaclass=_RefusesInductor):
-    """Stands in for each class that Inductor asks a device for."""
-
-
-def _register_with_inductor(cpu_overrides: ModuleType) -> None:
-    # Older versions look these up first, and would fail with a bare KeyError.
-    cpu_overrides.register_device_op_overrides("npu", _NoInductor)
-
-
 def patch() -> None:
     # Programs for torch_npu ask for the mode by this name.
     torch.utils.is_support_inf_nan = is_support_inf_nan  # type: ignore[attr-defined]
@@ -79,6 +55,3 @@ def patch() -> None:
     reductions.init_reductions()  # type: ignore[no-untyped-call]
     if _compat.PICKS_ABSENT_DEFAULT_BACKEND:
         c10d._new_process_group_helper = _new_process_group_with_default
-    for name in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
-        setattr(torch.get_device_module("npu"), name, _NoInductor)
-    on_import("torch._inductor.codegen.cpu_device_op_overrides", _register_with_inductor)
