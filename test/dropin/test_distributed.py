@@ -34,6 +34,11 @@ def test_what_torch_npu_refuses_and_adds(tmp_path):
     assert done.stdout.count("finished") == 2
 
 
+def test_fused_ops_on_dtensors(tmp_path):
+    done = run(RANKS / "sharded_ops.py", tmp_path / "store", env=LOOPBACK)
+    assert done.stdout.count("finished") == 2
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_three_ranks_however_they_wait(nodes, port):
     environment = {**LOOPBACK, "NPU_SIM_DEVICES": "3"}

@@ -56,6 +56,12 @@ def _allow_all_gather_backward(functional: ModuleType) -> None:
     functional._AllGatherBase.backward = staticmethod(backward)
 
 
+def _shard_fused_ops(dtensor: ModuleType) -> None:
+    from torch_npu_sim._sharding import register_rules
+
+    register_rules()
+
+
 def patch() -> None:
     vars(dist).update(
         gather=_gather_as_torch_npu,
@@ -65,3 +71,4 @@ def patch() -> None:
     if _compat.HIDES_SEQUENCE_NUMBERS:
         dist.ProcessGroup._get_sequence_number_for_group = _sequence_number_with_hccl  # type: ignore[attr-defined]
     on_import("torch.distributed.nn.functional", _allow_all_gather_backward)
+    on_import("torch.distributed.tensor", _shard_fused_ops)
