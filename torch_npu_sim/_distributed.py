@@ -23,7 +23,7 @@ def _create(group: Any, options: object) -> ProcessGroupHCCL:
 
 
 def register_hccl() -> None:
-    dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
+    dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])  # type: ignore[arg-type]
 
 
 def is_hccl_available() -> bool:

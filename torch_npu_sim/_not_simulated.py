@@ -1,13 +1,22 @@
 """Errors for the parts of torch_npu that the simulator lacks."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 _MESSAGE = "{} is not simulated by torch_npu_sim"
 
 
 def missing_attribute(module: str, name: str) -> AttributeError:
     return AttributeError(_MESSAGE.format(f"{module}.{name}"))
+
+
+def importable_only(name: str) -> type:
+    """For a class that libraries import at their top, and use only for an optional feature."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(_MESSAGE.format(name))
+
+    return type(name.rpartition(".")[2], (), {"__init__": refuse})
 
 
 def explain_missing_names(namespace: dict[str, Any]) -> None:

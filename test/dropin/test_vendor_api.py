@@ -101,7 +101,8 @@ def test_start_up():
                 return torch.ones(1).npu()
 
         with pytest.raises(RuntimeError, match="Cannot re-initialize NPU in forked subprocess"):
-            next(iter(torch.utils.data.DataLoader(OnTheCard(), sampler=[0], num_workers=1)))
+            forked = {"num_workers": 1, "multiprocessing_context": "fork"}
+            next(iter(torch.utils.data.DataLoader(OnTheCard(), sampler=[0], **forked)))
 
         for settings, phrase in {
             "backend:native": "Unrecognized key 'backend'",
@@ -133,7 +134,14 @@ def test_start_up():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("Adam", {}), ("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.5})]
+    ("name", "options"),
+    [
+        ("Adam", {}),
+        ("AdamW", {"amsgrad": True}),
+        ("SGD", {"momentum": 0.5}),
+        ("Adadelta", {}),
+        ("RMSprop", {"centered": True}),
+    ],
 )
 def test_fused_optimizers(name, options):
     weights = [nn.Parameter(torch.arange(3.0, device=device)) for device in ("npu", "cpu")]

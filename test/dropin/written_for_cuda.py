@@ -2,7 +2,9 @@
 
 import io
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,11 +108,38 @@ def distributed():
     assert dist.device_mesh.DeviceMesh("cuda", [0]).device_type == "npu"
     assert FullyShardedDataParallel(nn.Linear(1, 1), device_id="cuda:0").compute_device == CARD
     assert PipelineStage(nn.Linear(1, 1), 0, 1, torch.device("cuda:0")).device == CARD
+    assert isinstance(dist.group.WORLD._get_backend(CARD), dist.ProcessGroupNCCL)
+    ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=["cuda:0"])
+    assert ddp.device_ids == [0]
     dist.destroy_process_group()
 
 
+def diagnostics():
+    kept = torch.ones(1).cuda()
+    assert torch.cuda.memory._snapshot()["segments"][0]["allocated_size"] >= kept.nbytes
+    with (
+        pytest.warns(UserWarning, match="All times are the host's"),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+    ):
+        kept.cos()
+    with tempfile.NamedTemporaryFile("r") as file:
+        profile.export_chrome_trace(file.name)
+        assert "aten::cos" in Path(file.name).read_text()
+
+
+def libraries_pick_the_npu():
+    with tempfile.TemporaryDirectory() as folder:
+        module = Path(folder, "peft/utils/other.py")
+        module.parent.mkdir(parents=True)
+        (module.parents[1] / "__init__.py").touch()
+        module.write_text("import torch\ninfer_device = lambda: torch.cuda.is_available()")
+        sys.path.insert(0, folder)
+        from peft.utils.other import infer_device
+    assert (infer_device(), torch.cuda.is_available()) == (False, True)
+
+
 def compiles():
-    @torch.compile(backend="aot_eager", fullgraph=True)
+    @torch.compile(fullgraph=True)
     def add(x):
         return x.to("cuda") + torch.ones(1, device="cuda") + int(torch.is_autocast_enabled())
 
@@ -127,4 +156,6 @@ classes()
 cuda_names()
 lazy_modules()
 distributed()
+diagnostics()
+libraries_pick_the_npu()
 compiles()

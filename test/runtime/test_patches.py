@@ -124,7 +124,8 @@ def test_start_up_and_cpu_work_in_a_forked_child():
                 x.square().backward()
                 return x.grad
 
-        loader = torch.utils.data.DataLoader(Slopes(), 2, sampler=[1, 2], num_workers=1)
+        forked = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(Slopes(), 2, sampler=[1, 2], **forked)
         torch.npu.init()
         assert next(iter(loader)).tolist() == [2, 4]
         assert not torch.npu._is_in_bad_fork()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,10 @@ import torch.distributed as dist
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
+from torch_npu_sim import _C
+from torch_npu_sim._patches import cuda_in_libraries
 from torch_npu_sim._patches.on_import import on_import
+from torch_npu_sim.npu import profiler, snapshots
 
 npu = torch.get_device_module("npu")
 
@@ -24,6 +28,10 @@ def _to_npu(value: Any) -> Any:
     if isinstance(value, str) and _CUDA_NAME.match(value):
         return _CUDA_NAME.sub("npu", value)
     return value
+
+
+def _to_npu_list(value: Any) -> Any:
+    return [*map(_to_npu, value)] if isinstance(value, list | tuple) else _to_npu(value)
 
 
 def _to_npu_locations(value: Any) -> Any:
@@ -83,6 +91,7 @@ def _redirect_device_arguments() -> None:
     factories.discard("asarray")  # torch_npu leaves it out.
     likes = (name for name in dir(torch) if name.endswith("_like") and name[0] != "_")
     _redirect(torch, *factories, *likes, "normal", "set_default_device", "get_device_module")
+    _redirect(torch, "from_file", "sparse_compressed_tensor")
     _redirect(torch, "load", convert=_to_npu_locations)
     _redirect(torch.UntypedStorage, "__new__")
     _redirect(torch.fft, "fftfreq", "rfftfreq")
@@ -135,6 +144,8 @@ def _replace_cuda_names() -> None:
         for module in (torch.cuda, torch.cuda.random):
             if not name.startswith("_") and callable(value) and hasattr(module, name):
                 setattr(module, name, value if isinstance(value, type) else _redirected(value))
+    for name in snapshots.__all__:
+        setattr(torch.cuda.memory, name, getattr(snapshots, name))
     _redirect(npu.device, "__init__")
     _redirect(npu.Stream, "__new__")
     for name in ("autocast", "GradScaler", "custom_fwd", "custom_bwd"):
@@ -163,21 +174,47 @@ def _replace_nccl() -> None:
     _redirect(dist.distributed_c10d, "_new_group_with_tag", convert=_to_hccl)
     _redirect(dist.ProcessGroup, "_get_backend")
     _redirect(dist.device_mesh, "init_device_mesh")
-    _redirect(torch.nn.parallel.DistributedDataParallel, "__init__")
+    _redirect(torch.nn.parallel.DistributedDataParallel, "__init__", convert=_to_npu_list)
+    for module in (dist, dist.distributed_c10d):
+        vars(module)["ProcessGroupNCCL"] = _C.ProcessGroupHCCL
     _redirect_constructors("device_mesh", "DeviceMesh")
     _redirect_constructors("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
     _redirect_constructors("pipelining.stage", "PipelineStage", "_PipelineStage")
 
 
+class _ProfileForCuda(profiler.profile):
+    def __init__(self, *, activities: Any = None, experimental_config: Any = None, **options: Any):
+        if not isinstance(experimental_config, profiler._ExperimentalConfig | None):
+            warnings.warn("transfer_to_npu drops an experimental_config for CUDA", stacklevel=2)
+        super().__init__(**options)
+
+
+def _replace_profiler() -> None:
+    vars(torch.profiler).update(
+        profile=_ProfileForCuda,
+        schedule=profiler.schedule,
+        tensorboard_trace_handler=profiler.tensorboard_trace_handler,
+    )
+
+
+def _disable_triton(module: ModuleType) -> None:
+    # The probes for TMA, a unit of NVIDIA's, would fail on a capability of None.
+    for name in filter(re.compile(r"has_triton$|has_.*_tma").match, dir(module)):
+        setattr(module, name, lambda *args, **kwargs: False)
+
+
 def _disable_torchscript() -> None:
     """As torch_npu does: a scripted function would see none of these patches."""
-    torch.jit.script = lambda obj, *args, **kwargs: obj
+    torch.jit.script = lambda obj, *args, **kwargs: obj  # type: ignore[attr-defined]
     torch.jit.script_method = lambda fn: fn  # type: ignore[attr-defined]
 
 
 def patch() -> None:
+    cuda_in_libraries.patch()
     _redirect_device_arguments()
     _redirect_autocast()
     _replace_cuda_names()
     _replace_nccl()
+    _replace_profiler()
+    on_import("torch.utils._triton", _disable_triton)
     _disable_torchscript()

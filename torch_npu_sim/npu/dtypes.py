@@ -2,6 +2,10 @@
 
 import enum
 
+import torch
+
+unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
+
 
 class DType(enum.IntEnum):
     float32 = 256

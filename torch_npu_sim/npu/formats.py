@@ -4,7 +4,7 @@ import enum
 
 import torch
 
-from torch_npu_sim import _C
+from torch_npu_sim.npu.options import set_option
 
 
 class Format(enum.IntEnum):
@@ -44,7 +44,7 @@ class _Config:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "allow_internal_format":
-            _C.allow_internal_formats(bool(value))
+            set_option({"ALLOW_INTERNAL_FORMAT": "enable" if value else "disable"})
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(

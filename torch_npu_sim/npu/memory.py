@@ -8,6 +8,7 @@ import torch
 
 from npu_sim_tools.chips import table
 from torch_npu_sim import _C
+from torch_npu_sim._not_simulated import importable_only
 from torch_npu_sim.npu.devices import Device, card_index, existing_card
 
 
@@ -111,6 +112,13 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 def empty_cache() -> None:
     _C.empty_cache()
 
+
+def host_empty_cache() -> None:
+    """Pinned memory has no cache of its own here, so there is none to release."""
+
+
+NPUPluggableAllocator = importable_only("torch.npu.NPUPluggableAllocator")
+MemPool = importable_only("torch.npu.MemPool")
 
 _raw_blocks: dict[int, torch.UntypedStorage] = {}
 

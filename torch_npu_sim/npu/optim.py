@@ -1,11 +1,11 @@
-"""torch_npu's fused Adam, AdamW and SGD. They have PyTorch's formulas, and limits of their own."""
+"""torch_npu's fused optimizers that have PyTorch's formulas, with limits of their own."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-__all__ = ["NpuFusedAdam", "NpuFusedAdamW", "NpuFusedSGD"]
+__all__ = ["NpuFusedAdadelta", "NpuFusedAdam", "NpuFusedAdamW", "NpuFusedRMSprop", "NpuFusedSGD"]
 
 
 class _Fused(torch.optim.Optimizer):
@@ -30,11 +30,19 @@ class _Fused(torch.optim.Optimizer):
         return torch.nn.utils.clip_grad_norm_(self._trained(), max_norm, norm_type)
 
 
+class NpuFusedAdadelta(_Fused, torch.optim.Adadelta):
+    pass
+
+
 class NpuFusedAdam(_Fused, torch.optim.Adam):
     pass
 
 
 class NpuFusedAdamW(_Fused, torch.optim.AdamW):
+    pass
+
+
+class NpuFusedRMSprop(_Fused, torch.optim.RMSprop):
     pass
 
 

@@ -54,6 +54,8 @@ _CHOICES = {
     "ACL_OP_COMPILER_CACHE_MODE": ["disable", "enable", "force"],
 }
 
+_given: dict[str, str] = {}
+
 
 def set_option(option: dict[str, object]) -> None:
     """Options that only tune a card's compiler or its speed are checked, and change nothing."""
@@ -78,6 +80,28 @@ def set_option(option: dict[str, object]) -> None:
                 use_compatible_impl(value == "1")
             case "jitCompile":
                 set_compile_mode(value == "enable")
+        _given[name] = value
+
+
+def get_option(name: str) -> bytes | None:
+    """An option's value in the words of `set_option`, or None if it has none."""
+    switches, words = _C.options(), {True: "enable", False: "disable", None: None}
+    value = {
+        "ALLOW_CONV_HF32": words[switches.conv_hf32],
+        "ALLOW_MATMUL_HF32": words[switches.matmul_hf32],
+        "CUBE_MATH_TYPE": switches.cube_math_type,
+        "TORCH_NPU_USE_COMPATIBLE_IMPL": int(switches.compatible),
+        "jitCompile": words[switches.jit_compile],
+    }.get(name, _given.get(name))
+    return None if value is None else str(value).encode()
+
+
+def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
+    set_option({"MM_BMM_ND_ENABLE": "enable" if is_nd else "disable"})
+
+
+def get_mm_bmm_format_nd() -> bool:
+    return get_option("MM_BMM_ND_ENABLE") != b"disable"
 
 
 def use_compatible_impl(is_enable: bool) -> None:

@@ -103,8 +103,9 @@ class TestCase(unittest.TestCase):
     ) -> None:
         """Numbers and tensors, in any nesting, may differ by `prec`. It is an absolute error."""
         if isinstance(prec, str):
-            prec, message = None, prec
-        prec = self.precision if prec is None else prec
+            message = prec
+        if prec is None or isinstance(prec, str):
+            prec = self.precision
         options = prec, message, allow_inf, exact_dtype
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
             if self.exact_dtype if exact_dtype is None else exact_dtype:
@@ -121,8 +122,8 @@ class TestCase(unittest.TestCase):
             self.assertEqual([x[key] for key in x], [y[key] for key in x], *options)
         elif all(isinstance(v, Iterable) and not isinstance(v, str | bytes | Set) for v in (x, y)):
             super().assertEqual(len(x), len(y), message)
-            for pair in zip(x, y, strict=True):
-                self.assertEqual(*pair, *options)
+            for left, right in zip(x, y, strict=True):
+                self.assertEqual(left, right, *options)
         else:
             super().assertEqual(x, y, message)
 

@@ -55,7 +55,8 @@ def record_process(directory: str) -> None:
         initialize()
         recorder.note_first_use()
 
-    npu._lazy_init = initialize_and_note  # Torch calls it before its first tensor on the device.
+    # Torch calls it before its first tensor on the device.
+    vars(npu)["_lazy_init"] = initialize_and_note
     atexit.register(recorder.finish)
     os.register_at_fork(after_in_child=recorder.reset)
     # Forked workers of multiprocessing skip atexit.

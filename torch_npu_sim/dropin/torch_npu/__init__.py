@@ -3,8 +3,9 @@
 # ruff: noqa: F401
 
 from torch_npu_sim.npu import ops as _ops
-from torch_npu_sim.npu.dtypes import DType
+from torch_npu_sim.npu.dtypes import DType, unsupported_dtype
 from torch_npu_sim.npu.formats import Format, get_npu_format
+from torch_npu_sim.npu.tuning import erase_stream
 
 from . import _C, atb, contrib, distributed, multiprocessing, npu, op_plugin, optim, profiler, utils
 from .version import __version__

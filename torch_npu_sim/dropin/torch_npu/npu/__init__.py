@@ -10,7 +10,11 @@ from torch_npu_sim.npu.amp import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
-from torch_npu_sim.npu.determinism import set_deterministic_level
+from torch_npu_sim.npu.determinism import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    set_deterministic_level,
+)
 from torch_npu_sim.npu.devices import (
     _lazy_call,
     can_device_access_peer,
@@ -32,11 +36,14 @@ from torch_npu_sim.npu.devices import (
 from torch_npu_sim.npu.formats import config
 from torch_npu_sim.npu.markers import mstx
 from torch_npu_sim.npu.memory import (
+    MemPool,
+    NPUPluggableAllocator,
     caching_allocator_alloc,
     caching_allocator_delete,
     empty_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
+    host_empty_cache,
     max_memory_allocated,
     max_memory_cached,
     max_memory_reserved,
@@ -58,9 +65,11 @@ from torch_npu_sim.npu.options import (
     aclnn,
     are_compatible_impl_enabled,
     conv,
+    get_mm_bmm_format_nd,
     is_jit_compile_false,
     matmul,
     set_compile_mode,
+    set_mm_bmm_format_nd,
     set_option,
     use_compatible_impl,
 )
@@ -80,6 +89,7 @@ from torch_npu_sim.npu.random import (
     set_rng_state_all,
 )
 from torch_npu_sim.npu.sharing import ipc_collect
+from torch_npu_sim.npu.snapshots import memory_snapshot
 from torch_npu_sim.npu.streams import (
     Event,
     Stream,
@@ -102,6 +112,16 @@ from torch_npu_sim.npu.tensor_types import (
     IntTensor,
     LongTensor,
     ShortTensor,
+)
+from torch_npu_sim.npu.tuning import (
+    get_device_limit,
+    get_stream_limit,
+    get_task_queue_enable,
+    reset_stream_limit,
+    set_device_limit,
+    set_op_timeout_ms,
+    set_stream_limit,
+    set_task_queue_enable,
 )
 from torch_npu_sim.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
 

@@ -18,6 +18,7 @@ from torch_npu_sim.npu.streams import (
     set_stream,
     stream,
 )
+from torch_npu_sim.npu.tuning import erase_stream as _erase_stream
 from torch_npu_sim.npu.utils import *  # noqa: F403
 
 explain_missing_names(globals())
