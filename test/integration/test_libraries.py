@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from libraries.recipe import MOE_FAMILIES, random_model, train_plainly
 
 from support import assert_near, assert_same, npu_sim, run, write
 from torch_npu_sim import trace, use_chip
@@ -82,6 +83,15 @@ def test_flash_attention_matches_eager(transformers, llama, padded, tmp_path):
         logits.float().square().sum().backward()
         results.append((logits, model.model.layers[0].self_attn.v_proj.weight.grad))
     assert_near(*results, atol=5e-3, rtol=2e-2)
+
+
+@pytest.mark.usefixtures("transformers", "exact_products")
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_mixtures_of_experts_train_as_on_the_cpu(family):
+    with use_chip("A2"):
+        losses = train_plainly(random_model(family).npu(), steps=3)
+    assert losses == pytest.approx(train_plainly(random_model(family), steps=3), abs=1e-3)
+    assert losses[-1] < losses[0] - 0.2
 
 
 def test_lora_matches_the_cpu(llama):
