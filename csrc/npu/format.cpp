@@ -4,6 +4,7 @@
 #include <c10/util/strides.h>
 #include <torch/csrc/jit/serialization/pickler.h>
 
+#include "npu/quant/codec.h"
 #include "op/registry.h"
 #include "rules/refusal.h"
 #include "rules/steps.h"
@@ -84,7 +85,8 @@ Format weight_format(const Tensor& input, Format from, const Request& request) {
   };
   const at::ScalarType dtype = input.scalar_type();
   require(dtype == at::kChar || dtype == at::kByte || dtype == at::kInt || dtype == at::kHalf ||
-              dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kFloat8_e4m3fn,
+              dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kFloat8_e4m3fn ||
+              dtype == quant::kFloat4,
           c10::str("The dtype of srcTensor must be int8, uint8, int32, float16, bfloat16, float32 "
                    "or float8_e4m3fn, but is ",
                    dtype));
@@ -158,17 +160,15 @@ const Tensor& on_card(const op::Args& args, std::string_view name) {
   return tensor;
 }
 
-bool takes(const op::Args& args, std::string_view name) {
-  return args.op.handle.schema().argumentIndexWithName(name).has_value();
-}
-
 // The overloads differ in how they name the format, and in which dtypes they take.
 Request request_of(const op::Args& args) {
-  Request request{takes(args, "dst") ? runtime::storage_format(on_card(args, "dst")).format
-                                     : parse_format(args.integer("acl_format"))};
+  Request request{quant::has_argument(args, "dst")
+                      ? runtime::storage_format(on_card(args, "dst")).format
+                      : parse_format(args.integer("acl_format"))};
   for (const std::string_view name : {"input_dtype", "customize_dtype"}) {
-    if (const auto dtype = takes(args, name) ? args.dtype(name) : std::nullopt) {
-      request.partner = dtype;
+    if (quant::option(args, name, -1) != -1) {
+      const auto codec = quant::named_codec(args, name);
+      request.partner = codec && codec->is_foreign() ? at::kByte : args.dtype(name);
     }
   }
   return request;
@@ -180,7 +180,7 @@ op::Results format_cast(const op::Args& args) {
 
 op::Results format_cast_in_place(const op::Args& args) {
   const Tensor& input = on_card(args, "input");
-  if (takes(args, "src")) {
+  if (quant::has_argument(args, "src")) {
     return {input.copy_(on_card(args, "src"))};
   }
   return {cast_in_place(input, request_of(args))};
@@ -201,7 +201,7 @@ op::Results empty_with_format(const op::Args& args) {
                device.value_or(c10::kCPU));
   const std::vector<int64_t> sizes = args["size"].toIntVector();
   Format format = parse_format(args.integer("acl_format"));
-  if (takes(args, "keep_format") && !args.flag("keep_format")) {
+  if (quant::has_argument(args, "keep_format") && !args.flag("keep_format")) {
     format = permitted(format);
   }
   const Tensor result = at::empty(sizes, args["dtype"].toOptional<at::ScalarType>(),

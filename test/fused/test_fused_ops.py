@@ -335,8 +335,10 @@ def test_rms_norm_backward_takes_rstd():
             "out of range",
         ),
         (
-            lambda: torch_npu.npu_grouped_matmul([ones(2, 2)], [ones(2, 2)], scale=[ones(2)]),
-            "not simulated",
+            lambda: torch_npu.npu_grouped_matmul(
+                [ones(2, 2)], [ones(2, 2)], scale=[ones(2)], group_type=-1
+            ),
+            "with these scales",
         ),
         (
             lambda: torch_npu.npu_grouped_matmul([ones(2, 2)], [ones(1, 2, 2)], group_list=[3]),

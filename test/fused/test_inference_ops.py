@@ -309,7 +309,7 @@ BAD_CALLS = [
     ("out of range", lambda: torch_npu.npu_quantize(ones(3), ones(3).float(), None, torch.qint8)),
     ("multiple of 8", lambda: torch_npu.npu_dynamic_quant(ones(2, 4), dst_type=torch.quint4x2)),
     ("DT_FLOAT", lambda: torch_npu.npu_dynamic_quant(ones(2, 4).float())),
-    ("not simulated", lambda: torch_npu.npu_dynamic_quant(ones(2, 4), quant_mode="pertensor")),
+    ("only support", lambda: torch_npu.npu_dynamic_quant(ones(2, 4), quant_mode="perblock")),
     ("must rise", lambda: grouped([2, 5])),
     ("must rise", lambda: grouped([5, 4])),
     (
