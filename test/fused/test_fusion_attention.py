@@ -173,6 +173,63 @@ def test_backward_with_merged_statistics():
     assert_near((sum(dq), torch.cat(dk, 2), torch.cat(dv, 2)), expected)
 
 
+@pytest.mark.parametrize("mode", [5, 6])
+def test_every_query_sees_the_prefix(mode):
+    dropped = (COLUMN > ROW + 2) & (torch.tensor([4, 6]).view(BATCH, 1, 1, 1) <= COLUMN)
+    mask = dropped if mode == 5 else torch.zeros(3072, 2048, dtype=torch.bool)
+    options = {"atten_mask": mask.npu(), "sparse_mode": mode, "prefix": [4, 6]}
+    check_against(
+        lambda *x: formula(*x, dropped=dropped),
+        lambda *x: attend(*x, HEADS, "BNSD", **options),
+        *qkv(),
+    )
+
+
+@pytest.mark.parametrize("pse_type", [0, 2, 3])
+def test_the_second_versions_biases(pse_type):
+    pse = torch.rand(HEADS) if pse_type else torch.randn(1, HEADS, QUERIES, KEYS)
+    distances = (ROW + 2 - COLUMN).abs() ** (0.5 if pse_type == 3 else 1)
+    bias = -pse.view(-1, 1, 1) * distances if pse_type else pse
+    options = {"pse": pse.npu(), "pse_type": pse_type, "q_start_idx": [2], "scale": 0.5}
+    check_against(
+        lambda *x: formula(*x, bias / 0.5, scale=0.5),
+        lambda *x: torch_npu.npu_fusion_attention_v2(*x, HEADS, "BNSD", **options),
+        *qkv(),
+    )
+
+
+def with_rope_and_sink(q, k, v, query_rope, key_rope, sink):
+    """The sink is one more key, whose value is zero."""
+    q, k = torch.cat([q, query_rope], 3), torch.cat([k, key_rope], 3)
+    k, v = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+    return formula(q, k, v, torch.nn.functional.pad(sink.view(-1, 1, 1), (KEYS, 0)))
+
+
+def test_rope_and_sink():
+    q, k, v = qkv()
+    extras = {"query_rope": qkv()[0], "key_rope": qkv()[1], "sink": torch.randn(HEADS)}
+    exact = [x.double().requires_grad_() for x in (q, k, v, *extras.values())]
+    expected = with_rope_and_sink(*exact)
+    q, k, v, dy = (x.npu() for x in (q, k, v, torch.randn(expected[0].shape)))
+    extras = {name: x.npu() for name, x in extras.items()}
+    out, top, total = torch_npu.npu_fusion_attention_v2(q, k, v, HEADS, "BNSD", **extras)[:3]
+    extras |= {"softmax_max": top, "softmax_sum": total, "attention_in": out}
+    grads = torch_npu.npu_fusion_attention_grad_v2(q, k, v, dy, HEADS, "BNSD", **extras)
+    expected += torch.autograd.grad(expected[0], exact, dy.cpu().double())
+    actual = out, top, total, *grads[:3], *grads[4:]
+    assert_near(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+def test_the_third_version_takes_lengths_in_tensors():
+    def actual(*tensors):
+        lengths = dict.fromkeys(("actual_seq_qlen", "actual_seq_kvlen"), torch.tensor([3, 6]))
+        packed = (x.transpose(1, 2).flatten(0, 1) for x in tensors)
+        out = torch_npu.npu_fusion_attention_v3(*packed, HEADS, "TND", **lengths)[0]
+        return out.unflatten(0, (2, 3)).transpose(1, 2)
+
+    check_against(lambda *x: formula(*x)[0], actual, *torch.randn(3, 2, HEADS, 3, 8))
+
+
 def test_what_only_a2_is_known_to_refuse(triangle):
     q, k, v = (x.npu() for x in qkv())
     window = {"atten_mask": triangle, "sparse_mode": 4, "pre_tockens": 1, "next_tockens": -2}
@@ -211,7 +268,9 @@ def test_backward_replays_the_dropout():
         ({"input_layout": "NSBD"}, "input_layout"),
         ({"keep_prob": 0}, "keep_prob"),
         ({"softmax_layout": "TND"}, "softmax_layout"),
-        ({"sparse_mode": 6}, "not simulated"),
+        ({"sparse_mode": 7}, "not simulated"),
+        ({"sink": torch.zeros(3)}, "each of 4 heads"),
+        ({"atten_mask": COLUMN > ROW, "sparse_mode": 5}, "needs a prefix"),
         ({"padding_mask": torch.zeros(1)}, "padding_mask is not simulated"),
     ],
 )

@@ -1,205 +1,201 @@
-// npu_fusion_attention. As on the chip, the backward op rebuilds the probabilities from the
-// statistics that it is given.
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/empty_like.h>
+// npu_fusion_attention, in its three versions. As on the chip, the backward op rebuilds the
+// probabilities from the statistics that it is given.
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <cfloat>
-#include <cmath>
-
 #include "npu/attention/problem.h"
-#include "op/registry.h"
-#include "rules/precision.h"
+#include "npu/bits.h"
 #include "runtime/generator.h"
 
-namespace npu_sim::npu {
+namespace npu_sim::npu::attention {
 namespace {
 
 using Group = AttentionProblem::Group;
 
-constexpr double kNearlyOne = 1 - 1e-5;
-
-Tensor part(const Tensor& by_head, const Group& group, AttentionProblem::Span span) {
-  return span.of(group.batch.of(by_head, 0), 2);
-}
-
-// The forward op's softmax_max and softmax_sum. Ring attention merges them over several calls.
-struct Statistics {
-  Tensor max;
-  Tensor sum;
+struct Draw {
+  int64_t seed;
+  int64_t offset;
 };
 
-// One group in fp32, with keys and values repeated for each query head that shares them.
-struct Step {
-  Step(const AttentionProblem& problem, const Group& group, double scale,
-       const at::Generator& dropout, const Statistics& given = {})
-      : q(op::widened(
-            part(problem.by_head(problem.query, problem.heads), group, group.query_rows()))),
-        k(shared(problem, problem.key, group)),
-        v(shared(problem, problem.value, group)) {
-    weights = rules::product(q.mul(scale), k.mT());
-    if (problem.pse.defined()) {
-      weights.add_(op::widened(group.bias_of(problem.pse)), scale);
+// The third version passes the seed and the offset as tensors, and does not return `numels`.
+bool has_seed_tensors(const op::Args& args) { return args.short_name().ends_with("_v3"); }
+
+Draw given_draw(const op::Args& args) {
+  const auto number = [&](std::string_view name) {
+    if (!has_seed_tensors(args)) {
+      return args.integer(name);
     }
-    if (const Tensor hidden = problem.hidden(group); hidden.defined()) {
-      weights.add_(at::zeros_like(hidden, at::kFloat)
-                       .masked_fill_(hidden, problem.zeroes_empty_rows ? -INFINITY : -FLT_MAX));
-    }
-    if (given.max.defined()) {
-      weights.sub_(problem.statistic_of(given.max, group).narrow(-1, 0, 1)).exp_();
-      row_sum = problem.statistic_of(given.sum, group).narrow(-1, 0, 1);
-    } else {
-      row_max = weights.detach().amax(-1, /*keepdim=*/true).clamp_min_(-FLT_MAX);
-      row_sum = weights.sub_(row_max).exp_().sum(-1, /*keepdim=*/true);
-    }
-    if (problem.keep_prob < 1) {
-      kept = at::empty_like(weights).bernoulli_(problem.keep_prob, dropout).div_(problem.keep_prob);
-    }
-  }
-
-  static Tensor shared(const AttentionProblem& problem, const Tensor& tensor, const Group& group) {
-    const Tensor own =
-        op::widened(part(problem.by_head(tensor, problem.key_heads), group, group.keys));
-    const int64_t sharers = problem.heads / problem.key_heads;
-    return sharers == 1 ? own : own.unsqueeze(2).expand({-1, -1, sharers, -1, -1}).flatten(1, 2);
-  }
-
-  [[nodiscard]] Tensor after_dropout(const Tensor& tensor) const {
-    return kept.defined() ? tensor.mul(kept) : tensor;
-  }
-
-  // The sum is 0 in a row that is to be zero.
-  [[nodiscard]] Tensor divisor() const { return row_sum.masked_fill(row_sum.eq(0), 1); }
-
-  Tensor q;
-  Tensor k;
-  Tensor v;
-  Tensor weights;  // The softmax before it is divided by row_sum.
-  Tensor row_max;
-  Tensor row_sum;
-  Tensor kept;
-};
-
-// Undefined without dropout, since seeding one is slow.
-at::Generator dropout_generator(const AttentionProblem& problem, int64_t seed, int64_t offset) {
-  return problem.keep_prob < 1 ? runtime::host_generator(seed, offset) : at::Generator();
+    const std::vector<int64_t> items = listed(args, name_among(args, {name}));
+    return items.empty() ? 0 : items[0];
+  };
+  return {number("seed"), number("offset")};
 }
 
-int64_t draw_seed(c10::DeviceIndex card) {
-  const at::Generator& generator = runtime::next_host_generator(runtime::default_generator(card));
-  return static_cast<int64_t>(generator.get<at::CPUGeneratorImpl>()->random64() >> 1);
+Draw next_draw(c10::DeviceIndex card) {
+  const at::Generator& generator = runtime::default_generator(card);
+  const Draw draw{static_cast<int64_t>(generator.current_seed()),
+                  static_cast<int64_t>(generator.get_offset())};
+  runtime::next_host_generator(generator);
+  return draw;
 }
 
-// The seed is a plain number, which a trace would take for a constant.
+// Undefined without dropout.
+Tensor kept_scores(const op::Args& args, const AttentionProblem& problem, Draw draw) {
+  const Tensor bits = tensor_among(args, {"dropout_mask"});
+  if (problem.keep_prob >= 1) {
+    return {};
+  }
+  if (!bits.defined()) {
+    return at::empty({problem.scores}, at::kBool)
+        .bernoulli_(problem.keep_prob, runtime::host_generator(draw.seed, draw.offset));
+  }
+  args.require(bits.scalar_type() == at::kByte && bits.numel() * kBits >= problem.scores,
+               "dropout_mask must be uint8, with a bit for each of ", problem.scores,
+               " scores, but is ", bits.dtype(), " of ", bits.sizes());
+  return unpacked_bits(bits.flatten());
+}
+
+// A trace would take the seed for a constant.
 void require_no_dropout(const op::Args& args) {
   args.require_simulated(args.real("keep_prob") >= 1,
                          "tracing or transforming with keep_prob below 1");
 }
 
-op::Results attention(const op::Args& args) {
+op::Results empty_results(const op::Args& args, Draw draw, int64_t dropout_scores) {
+  const Tensor& query = args.tensor("query");
+  const auto statistic = [&] { return query.new_empty_symint(statistic_shape(args), at::kFloat); };
+  op::Results results{query.new_empty_symint(output_shape(args)), statistic(), statistic(),
+                      query.new_empty({0})};
+  for (const int64_t number : {draw.seed, draw.offset}) {
+    results.push_back(has_seed_tensors(args) ? c10::IValue(query.new_full({1}, number, at::kLong))
+                                             : c10::IValue(number));
+  }
+  if (!has_seed_tensors(args)) {
+    results.emplace_back(dropout_scores);
+  }
+  return results;
+}
+
+op::Results fusion_forward(const op::Args& args) {
   const AttentionProblem problem(args);
-  const double scale = args.real("scale");
-  args.require_unseen_unset();
   if (!problem.query.is_cpu()) {
     require_no_dropout(args);
   }
-  op::Results results = attention_shapes(args);
-  c10::IValue& seed = results[4];
-  seed = problem.keep_prob < 1 && seed.toInt() == 0 ? draw_seed(args.card) : seed;
-  const at::Generator dropout = dropout_generator(problem, seed.toInt(), args.integer("offset"));
+  Draw draw = given_draw(args);
+  if (problem.keep_prob < 1 && draw.seed == 0 && draw.offset == 0 &&
+      !tensor_among(args, {"dropout_mask"}).defined()) {
+    draw = next_draw(args.card);
+  }
+  const Tensor kept = kept_scores(args, problem, draw);
+  args.require_unseen_unset();
 
-  const Tensor output = problem.by_head(results[0].toTensor().zero_(), problem.heads);
+  op::Results results = empty_results(args, draw, kept.defined() ? problem.scores : 0);
+  const Tensor output = results[0].toTensor().zero_();
   const Tensor softmax_max = results[1].toTensor().zero_();
   const Tensor softmax_sum = results[2].toTensor().zero_();
   for (const Group& group : problem.groups) {
-    const Step step(problem, group, scale, dropout);
-    part(output, group, group.query_rows())
-        .copy_(rules::product(step.after_dropout(step.weights), step.v).div_(step.divisor()));
-    problem.statistic_of(softmax_max, group).copy_(step.row_max);
-    problem.statistic_of(softmax_sum, group).copy_(step.row_sum.detach());
-    results[6] = results[6].toInt() + (step.kept.defined() ? step.kept.numel() : 0);
+    const Step step(problem.operands(group, kept));
+    problem.queries_of(output, group).copy_(step.output());
+    problem.statistic_of(softmax_max, group).copy_(step.statistics.max);
+    problem.statistic_of(softmax_sum, group).copy_(step.statistics.sum.detach());
   }
   return results;
 }
 
 op::Results traced_shapes(const op::Args& args) {
   require_no_dropout(args);
-  return attention_shapes(args);
+  return empty_results(args, given_draw(args), 0);
 }
 
-// The last is for `sink`.
+// The inputs that have gradients, in the order of the backward op's results.
+std::vector<std::string_view> differentiable(const op::Args& args) {
+  if (name_among(args, {"query_rope"}).empty()) {
+    return {"query", "key", "value", "pse", "sink"};
+  }
+  return {"query", "key", "value", "pse", "query_rope", "key_rope", "sink"};
+}
+
+Tensor no_gradient(const op::Args& args, std::string_view name) {
+  const Tensor& query = args.tensor("query");
+  return query.new_empty({0}, name == "sink" ? at::kFloat : query.scalar_type());
+}
+
 op::Results backward_shapes(const op::Args& args) {
-  const auto none = [&] { return args.tensor("query").new_empty({0}); };
-  return {args.empty_like("query"), args.empty_like("key"), args.empty_like("value"),
-          args.tensor("pse").defined() ? args.empty_like("pse") : none(), none()};
+  op::Results results;
+  for (const std::string_view name : differentiable(args)) {
+    results.emplace_back(args.tensor(name).defined() ? args.empty_like(name)
+                                                     : no_gradient(args, name));
+  }
+  return results;
 }
 
-Statistics given_statistics(const op::Args& args) {
-  const auto checked = [&](const char* name) {
-    const auto shape = statistic_shape(args);
-    return op::widened(args.shaped(name, C10_AS_INTARRAYREF_SLOW(shape))).contiguous();
-  };
-  const bool has_max = args.tensor("softmax_max").defined();
-  return has_max ? Statistics{checked("softmax_max"), checked("softmax_sum")} : Statistics{};
+// Undefined for None.
+Tensor optional_input(const op::Args& args, const char* name,
+                      const std::vector<c10::SymInt>& shape) {
+  return args.tensor(name).defined()
+             ? op::widened(args.shaped(name, C10_AS_INTARRAYREF_SLOW(shape))).contiguous()
+             : Tensor();
 }
 
-op::Results attention_backward(const op::Args& args) {
+op::Results fusion_backward(const op::Args& args) {
   const AttentionProblem problem(args);
-  const double scale = args.real("scale_value");
   args.ignore({"softmax_in", "numels"});
-  const at::Generator dropout =
-      dropout_generator(problem, args.integer("seed"), args.integer("offset"));
-  const auto like_output = [&](const char* name) {
-    const auto shape = output_shape(args);
-    return problem.by_head(op::widened(args.shaped(name, C10_AS_INTARRAYREF_SLOW(shape))),
-                           problem.heads);
-  };
-  const Tensor grad_output = like_output("dy");
-  const Statistics statistics = given_statistics(args);
-  const Tensor along_output =
-      args.tensor("attention_in").defined()
-          ? grad_output.mul(like_output("attention_in")).sum(-1, /*keepdim=*/true).mul_(scale)
-          : Tensor();
-  const std::array grads{at::zeros_like(problem.query), at::zeros_like(problem.key, at::kFloat),
-                         at::zeros_like(problem.value, at::kFloat)};
-  const Tensor grad_pse =
-      problem.pse.defined() ? at::zeros_like(problem.pse, at::kFloat) : Tensor();
-  for (const Group& group : problem.groups) {
-    const Step step(problem, group, scale, dropout, statistics);
-    const auto add_to_shared = [&](const Tensor& grad, const Tensor& per_query_head) {
-      part(problem.by_head(grad, problem.key_heads), group, group.keys)
-          .add_(per_query_head.unflatten(1, {problem.key_heads, -1}).sum(2));
-    };
-    const Tensor probabilities = step.weights.div_(step.divisor());
-    const Tensor grad = part(grad_output, group, group.query_rows());
-    add_to_shared(grads[2], rules::product(step.after_dropout(probabilities).mT(), grad));
+  const Tensor kept = kept_scores(args, problem, given_draw(args));
+  const Tensor grad_output = optional_input(args, "dy", output_shape(args));
+  const Tensor output = optional_input(args, "attention_in", output_shape(args));
+  const Tensor max = optional_input(args, "softmax_max", statistic_shape(args));
+  const Tensor sum = optional_input(args, "softmax_sum", statistic_shape(args));
+  args.require(max.defined() == sum.defined(),
+               "softmax_max and softmax_sum must be given together");
 
-    const Tensor grad_scores =
-        step.after_dropout(rules::product(grad.mul(scale), step.v.mT())).mul_(probabilities);
-    Tensor mean = grad_scores.sum(-1, /*keepdim=*/true);
-    if (along_output.defined()) {
-      // attention_in is rounded, so it serves only for rows that also attend to other calls' keys.
-      mean = mean.where(probabilities.sum(-1, /*keepdim=*/true).gt(kNearlyOne),
-                        part(along_output, group, group.query_rows()));
-    }
-    grad_scores.addcmul_(probabilities, mean, -1);
-    part(problem.by_head(grads[0], problem.heads), group, group.query_rows())
-        .copy_(rules::product(grad_scores, step.k));
-    add_to_shared(grads[1], rules::product(grad_scores.mT(), step.q));
-    if (grad_pse.defined()) {
-      const Tensor own = group.bias_of(grad_pse);
-      own.add_(grad_scores.sum_to_size(own.sizes()));
+  std::unordered_map<std::string_view, Tensor> sums;
+  for (const std::string_view name : differentiable(args)) {
+    if (args.tensor(name).defined()) {
+      sums[name] = at::zeros_like(args.tensor(name), at::kFloat);
     }
   }
-  const auto none = [&] { return problem.query.new_empty({0}); };
-  return {grads[0], args.like("key", grads[1]), args.like("value", grads[2]),
-          grad_pse.defined() ? args.like("pse", grad_pse) : none(), none()};
+  for (const Group& group : problem.groups) {
+    const auto own = [&](const Tensor& statistic) {
+      return statistic.defined() ? problem.statistic_of(statistic, group).narrow(-1, 0, 1)
+                                 : Tensor();
+    };
+    const Step::Gradients grads =
+        Step(problem.operands(group, kept), {own(max), own(sum)})
+            .backward(problem.queries_of(grad_output, group),
+                      output.defined() ? problem.queries_of(output, group) : Tensor());
+    const Tensor grad_query = problem.queries_of(sums["query"], group);
+    const int64_t size = grad_query.size(3);  // The features of the rope come after these.
+    grad_query.copy_(grads.q.slice(3, 0, size));
+    problem.keys_of(sums["key"], group).add_(grads.k.slice(3, 0, size));
+    problem.keys_of(sums["value"], group).add_(grads.v);
+    if (problem.query_rope.defined()) {
+      problem.queries_of(sums["query_rope"], group).copy_(grads.q.slice(3, size));
+      problem.keys_of(sums["key_rope"], group).add_(grads.k.slice(3, size));
+    }
+    if (problem.has_bias()) {
+      const Tensor grad_pse = group.bias_of(sums["pse"]);
+      grad_pse.add_(grads.bias.sum_to_size(grad_pse.sizes()), problem.bias_factor());
+    }
+    if (problem.sink.defined()) {
+      sums["sink"].add_(grads.sink);
+    }
+  }
+  op::Results results;
+  for (const std::string_view name : differentiable(args)) {
+    results.emplace_back(sums.contains(name) ? args.like(name, sums[name])
+                                             : no_gradient(args, name));
+  }
+  return results;
 }
 
 const op::Kernels kAttentionKernels{
-    {"npu::npu_fusion_attention", attention, traced_shapes},
-    {"npu::npu_fusion_attention_grad", attention_backward, backward_shapes},
+    {"npu::npu_fusion_attention", fusion_forward, traced_shapes},
+    {"npu::npu_fusion_attention_v2", fusion_forward, traced_shapes},
+    {"npu::npu_fusion_attention_v3.default", fusion_forward, traced_shapes},
+    {"npu::npu_fusion_attention_grad", fusion_backward, backward_shapes},
+    {"npu::npu_fusion_attention_grad_v2", fusion_backward, backward_shapes},
+    {"npu::npu_fusion_attention_grad_v3.default", fusion_backward, backward_shapes},
 };
 
 }  // namespace
-}  // namespace npu_sim::npu
+}  // namespace npu_sim::npu::attention

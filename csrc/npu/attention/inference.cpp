@@ -1,114 +1,433 @@
-// npu_prompt_flash_attention and npu_incre_flash_attention, by the kernel of npu_fusion_attention.
-#include "op/registry.h"
+// The attention of inference: npu_fused_infer_attention_score, and the prompt and incremental ops
+// that it replaces. They differ in the names of their options.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 
-namespace npu_sim::npu {
+#include <cmath>
+
+#include "npu/attention/sequences.h"
+
+namespace npu_sim::npu::attention {
 namespace {
 
-using at::Tensor;
-using Options = std::unordered_map<std::string, c10::IValue>;
+constexpr int64_t kTreeMask = 9;  // A value of sparse_mode.
+constexpr int64_t kInt4PerWord = 8;
 
-op::Spec fusion_attention() {
-  constexpr std::string_view kName = "npu::npu_fusion_attention";
-  return {op::find_op(kName),
-          std::ranges::find(op::declarations(), kName, &op::Declaration::op)->kernel};
+// The values of an antiquant mode.
+constexpr int64_t kPerChannel = 0;
+constexpr int64_t kPerToken = 1;
+constexpr int64_t kPerHead = 2;
+constexpr int64_t kPerTokenAndHead = 3;
+constexpr int64_t kPagedPerToken = 4;
+constexpr int64_t kPagedPerTokenAndHead = 5;
+
+// What decides the shapes of the results.
+struct Form {
+  explicit Form(const op::Args& args)
+      : heads(integer_among(args, {"num_heads", "num_query_heads"})),
+        key_heads(args.integer("num_key_value_heads")),
+        paged(tensor_among(args, {"block_table"}).defined()),
+        has_lse(integer_among(args, {"softmax_lse_flag", "return_softmax_lse"}) != 0),
+        output_scale(tensor_among(args, {"quant_scale2", "quant_scale_out"})) {
+    const std::string both =
+        choice(args, "input_layout",
+               {"BSH", "BSND", "BNSD", "TND", "NTD", "NSD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD",
+                "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"});
+    input = both.substr(0, both.find('_'));
+    output = both.substr(both.find('_') + 1);
+    key_heads = key_heads == 0 ? heads : key_heads;
+    args.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, "the ", heads,
+                 " query heads must be a positive multiple of the ", key_heads, " key heads");
+    const int64_t dims = args.tensor("value").dim();
+    args.require(args.tensor("query").dim() == std::ssize(input) &&
+                     (paged ? dims >= 3 && dims <= 5 : dims == std::ssize(input)),
+                 "the ", input, " layout needs ", input.size(),
+                 "-D query, key and value, or caches of 3 to 5 dimensions");
+  }
+
+  [[nodiscard]] bool packed() const { return input.find('T') != std::string::npos; }
+  [[nodiscard]] std::string_view lse_layout() const { return packed() ? "TND" : "BNSD"; }
+
+  std::string input;
+  std::string output;
+  int64_t heads;
+  int64_t key_heads;
+  bool paged;
+  bool has_lse;
+  Tensor output_scale;
+};
+
+c10::SymInt head_size(const Form& form, const Tensor& tensor) {
+  c10::SymInt size = tensor.sym_size(-1);
+  if (form.paged ? tensor.dim() == 3 : form.input == "BSH") {
+    size = size / form.key_heads;
+  } else if (tensor.dim() == 5) {
+    size = size * tensor.sym_size(2);
+  }
+  return tensor.scalar_type() == at::kInt ? size * kInt4PerWord : size;
 }
 
-// Checks the layout too.
-int64_t sequence_axis(const op::Args& args) {
-  const std::string& layout = args["input_layout"].toStringRef();
-  args.require_simulated(layout == "BSH" || layout == "BSND" || layout == "BNSD",
-                         "input_layout=" + layout);
+at::ScalarType output_dtype(const op::Args& args, const Form& form) {
   const Tensor& query = args.tensor("query");
-  const Tensor& key = args.tensor("key");
-  args.require(query.dim() == std::ssize(layout) && key.dim() == query.dim(), "the ", layout,
-               " layout needs ", layout.size(), "-D query and key");
-  args.require(key.sizes() == args.tensor("value").sizes(), "key and value must have one shape");
-  const int64_t heads = args.integer("num_heads");
-  const int64_t named = args.integer("num_key_value_heads");
-  const int64_t key_heads = named == 0 ? heads : named;
-  const int64_t head_axis = layout == "BNSD" ? 1 : 2;
-  args.require(key.size(head_axis) * heads == query.size(head_axis) * key_heads,
-               "num_heads=", heads, " and num_key_value_heads=", named, " do not fit the query's ",
-               query.sizes(), " and the key's ", key.sizes());
-  return 3 - head_axis;
+  const at::ScalarType usual = form.output_scale.defined() ? at::kChar : query.scalar_type();
+  const at::ScalarType asked =
+      name_among(args, {"out_dtype"}).empty() ? usual : args.dtype("out_dtype").value_or(usual);
+  args.require_simulated(query.element_size() > 1, "a quantised query");
+  args.require_simulated(asked == usual || form.output_scale.defined(),
+                         "out_dtype without quant_scale_out");
+  return asked;
 }
 
-op::Results attend(const op::Args& args, Options options) {
-  static const op::Spec kCore = fusion_attention();
-  options.emplace("scale", args["scale_value"]);
-  c10::Stack stack{args["query"], args["key"], args["value"], args["num_heads"],
-                   args["input_layout"]};
-  kCore.handle.schema().checkAndNormalizeInputs(stack, options);
-  return {kCore.kernel(op::Args(kCore, stack, args.card))[0]};
-}
-
-// Undefined for None. It may be padded beyond the last key.
-Tensor mask_of(const op::Args& args) {
-  const Tensor& mask = args.tensor("atten_mask");
-  if (!mask.defined()) {
-    return mask;
+op::Results inferred_shapes(const op::Args& args) {
+  const Form form(args);
+  const Tensor& query = args.tensor("query");
+  const auto shape = [&](std::string_view layout, c10::SymInt size) {
+    return shape_in(layout,
+                    {axis_size(query, form.input, 'B', form.heads),
+                     axis_size(query, form.input, 'S', form.heads), form.heads, std::move(size)});
+  };
+  op::Results results{query.new_empty_symint(
+      shape(form.output, head_size(form, args.tensor("value"))), output_dtype(args, form))};
+  if (args.op.returned.size() > 1) {
+    results.emplace_back(form.has_lse
+                             ? query.new_empty_symint(shape(form.lse_layout(), 1), at::kFloat)
+                             : query.new_empty({0}, at::kFloat));
   }
-  args.require(mask.dim() >= 2 && mask.dim() <= 4 && mask.element_size() == 1,
-               "atten_mask must be bool, int8 or uint8 with 2 to 4 dimensions, but is ",
-               mask.dtype(), " of ", mask.sizes());
-  return mask.to(at::kBool);
+  return results;
 }
 
-op::Results prompt(const op::Args& args) {
-  const int64_t axis = sequence_axis(args);
-  Options options{{"pre_tockens", args["pre_tokens"]},
-                  {"next_tockens", args["next_tokens"]},
-                  {"sparse_mode", args["sparse_mode"]}};
-  if (Tensor mask = mask_of(args); mask.defined()) {
-    if (args.integer("sparse_mode") <= kWholeMask) {
-      mask = (mask.dim() == 3 ? mask.unsqueeze(1) : mask)
-                 .slice(-2, 0, args.tensor("query").size(axis))
-                 .slice(-1, 0, args.tensor("key").size(axis));
-    } else if (mask.numel() == mask.size(-2) * mask.size(-1)) {
-      mask = mask.flatten(0, -2);
+// A tensor with a row for each key, in the form that Sequences takes.
+Tensor by_token(const op::Args& args, const Form& form, std::string_view name) {
+  if (!form.paged) {
+    return as_bsnd(args, name, form.input, form.key_heads);
+  }
+  const Tensor& cache = args.tensor(name);
+  args.require(cache.dim() == 3
+                   ? cache.size(2) % form.key_heads == 0
+                   : cache.dim() > 3 && cache.dim() < 6 && cache.size(1) == form.key_heads,
+               name,
+               " must be [blocks, block_size, N * D], [blocks, N, block_size, D] or [blocks, "
+               "N, D / width, block_size, width] with N=",
+               form.key_heads, ", but has shape ", cache.sizes());
+  Tensor pages = cache.movedim(-2, 1);
+  const int64_t block_size = args.integer("block_size");
+  args.require(block_size == pages.size(1), "block_size is ", block_size, ", but the blocks of ",
+               name, " hold ", pages.size(1), " tokens");
+  return pages;
+}
+
+// The keys or the values, which may be quantised and may follow a prefix that all sequences share.
+class Source {
+ public:
+  Source(const op::Args& args, const Form& form, const std::string& name)
+      : args_(args),
+        heads_(form.key_heads),
+        name_(name),
+        tokens_(by_token(args, form, name)),
+        scale_(tensor_among(args, {name + "_antiquant_scale", "dequant_scale_" + name})),
+        offset_(tensor_among(args, {name + "_antiquant_offset", "dequant_offset_" + name})),
+        mode_(integer_among(args, {name + "_antiquant_mode", name + "_quant_mode"})) {
+    const Tensor both_scales = half_of("antiquant_scale");
+    const Tensor both_offsets = half_of("antiquant_offset");
+    const int64_t mode_of_both = integer_among(args, {"antiquant_mode"});
+    if (!scale_.defined()) {
+      std::tie(scale_, offset_, mode_) = std::tie(both_scales, both_offsets, mode_of_both);
     }
-    options.emplace("atten_mask", mask);
+    args.require_simulated(mode_ >= kPerChannel && mode_ <= kPagedPerTokenAndHead,
+                           c10::str("the antiquant mode ", mode_));
+    const bool quantised = tokens_.element_size() == 1 || tokens_.scalar_type() == at::kInt;
+    args.require(quantised == scale_.defined(), name, " is ", tokens_.dtype(), ", so it ",
+                 quantised ? "needs an" : "takes no", " antiquant scale");
+    args.require(mode_ < kPagedPerToken || form.paged, "the antiquant mode ", mode_,
+                 " needs block_table");
+    if (!quantised) {
+      require_dtype_if_given(args, "query", {name});
+    }
+    if (const std::string prefix = name + "_shared_prefix";
+        tensor_among(args, {prefix}).defined()) {
+      args.require_simulated(!form.paged && !form.packed() && mode_ == kPerChannel,
+                             "a shared prefix with paging, TND or scales by token");
+      require_dtype_if_given(args, name.c_str(), {prefix});
+      const Tensor whole = by_token(args, form, prefix);
+      args.require(whole.size(0) == 1 && whole.size(3) == tokens_.size(3), prefix,
+                   " must be one sequence with the head size of ", name);
+      prefix_ = Sequences::in_layout(args, "actual_shared_prefix_len", form.input, whole)
+                    .by_head(whole, 0, heads_);
+    }
   }
-  return attend(args, std::move(options));
+
+  [[nodiscard]] const Tensor& tokens() const { return tokens_; }
+
+  [[nodiscard]] Tensor of(const Sequences& keys, int64_t i) const {
+    Tensor own = keys.by_head(tokens_, i, heads_);
+    own = prefix_.defined() ? at::cat({prefix_, own}, 2) : own;
+    if (!scale_.defined()) {
+      return own;
+    }
+    own = (own.scalar_type() == at::kInt ? unpacked(own) : own).to(at::kFloat);
+    if (offset_.defined()) {
+      own.add_(spread(offset_, keys, i, own.size(3)));
+    }
+    return own.mul_(spread(scale_, keys, i, own.size(3)));
+  }
+
+ private:
+  static Tensor unpacked(const Tensor& words) {
+    std::vector<Tensor> nibbles;
+    for (int64_t shift = 0; shift < 4 * kInt4PerWord; shift += 4) {
+      nibbles.push_back(words.bitwise_right_shift(shift).bitwise_and_(15).bitwise_xor_(8).sub_(8));
+    }
+    return at::stack(nibbles, -1).flatten(-2);
+  }
+
+  // The key's part or the value's, of an option that stacks them.
+  [[nodiscard]] Tensor half_of(std::string_view option) const {
+    const Tensor both = tensor_among(args_, {option});
+    args_.require(!both.defined() || (both.dim() > 0 && both.size(0) == 2), option,
+                  " must have a first dimension of 2");
+    return both.defined() ? both[name_ == "key" ? 0 : 1] : both;
+  }
+
+  // Scales or offsets, to broadcast to one sequence.
+  [[nodiscard]] Tensor spread(const Tensor& given, const Sequences& keys, int64_t i,
+                              int64_t size) const {
+    const auto require = [&](bool holds) {
+      args_.require(holds, "an antiquant scale or offset of shape ", given.sizes(),
+                    " does not fit ", name_, " in mode ", mode_);
+    };
+    if (mode_ == kPerChannel || mode_ == kPerHead) {
+      require(given.numel() == 1 || given.numel() == heads_ * (mode_ == kPerHead ? 1 : size));
+      return given.reshape({given.numel() == 1 ? 1 : heads_, 1, -1});
+    }
+    const int64_t heads = mode_ == kPerToken || mode_ == kPagedPerToken ? 1 : heads_;
+    const bool paged = mode_ > kPerTokenAndHead;
+    const int64_t entries = paged ? tokens_.size(0) : keys.size();
+    require(given.numel() > 0 && given.numel() % (entries * heads) == 0);
+    const Tensor by_entry = given.reshape({entries, heads, -1});
+    if (paged) {
+      require(by_entry.size(2) == tokens_.size(1));
+      return keys.by_head(by_entry.mT(), i, heads);
+    }
+    const auto [start, length] = keys.spans[i];
+    require(start + length <= by_entry.size(2));
+    return by_entry[i].narrow(1, start, length).unsqueeze(-1);
+  }
+
+  const op::Args& args_;
+  int64_t heads_;
+  std::string name_;
+  Tensor tokens_;
+  Tensor prefix_;
+  Tensor scale_;
+  Tensor offset_;
+  int64_t mode_;
+};
+
+// With this option the sequences end that far before the end of their entries. One that would then
+// start before its entry is empty.
+void pad_on_the_left(const op::Args& args, std::string_view option, std::string_view lengths,
+                     int64_t tokens, Sequences& sequences) {
+  const std::vector<int64_t> size = listed(args, name_among(args, {option}));
+  if (size.empty() || listed(args, lengths).empty()) {
+    return;
+  }
+  for (Span& span : sequences.spans) {
+    const int64_t start = tokens - std::max<int64_t>(size[0], 0) - span.length;
+    span = start < 0 ? Span{0, 0} : Span{start, span.length};
+  }
+}
+
+class Masks {
+ public:
+  // `decodes` is for one query in each entry, when sparse_mode does not apply to a whole mask.
+  Masks(const op::Args& args, int64_t batch, bool decodes, Tensor bias)
+      : args_(args),
+        batch_(batch),
+        mode_(integer_among(args, {"sparse_mode"})),
+        band_{integer_among(args, {"pre_tokens"}), integer_among(args, {"next_tokens"})},
+        zeroes_empty_rows_((integer_among(args, {"inner_precise"}) & kZeroEmptyRows) != 0 ||
+                           decodes),
+        mask_(args.tensor("atten_mask")),
+        bias_(std::move(bias)) {
+    args.require_simulated(mode_ != kTreeMask, "sparse_mode=9");
+    args.require(decodes || (mode_ >= 0 && mode_ <= kBand), "sparse_mode must be 0 to 4, but got ",
+                 mode_);
+    if (!mask_.defined()) {
+      return;
+    }
+    args.require(mask_.dim() >= 2 && mask_.dim() <= 4 && mask_.element_size() == 1,
+                 "atten_mask must be bool, int8 or uint8 with 2 to 4 dimensions, but is ",
+                 mask_.dtype(), " of ", mask_.sizes());
+    const bool is_triangle =
+        mask_.size(-1) == kCompressedMaskSize && mask_.size(-2) == kCompressedMaskSize;
+    mode_ = decodes && (mode_ == kMaskAndWindow || !is_triangle) ? kWholeMask : mode_;
+    args.require(mode_ <= kWholeMask || is_triangle, "sparse_mode=", mode_,
+                 " takes the 2048 x 2048 upper triangle as atten_mask, but got shape ",
+                 mask_.sizes());
+    if (mask_.dim() == 2) {
+      mask_ = mask_.unsqueeze(decodes && mask_.size(0) == batch ? 1 : 0);
+    }
+    mask_ = mask_.dim() == 3 ? mask_.unsqueeze(1) : mask_;
+  }
+
+  // `corner` is the row and the column of a whole mask at which the sequence starts.
+  void apply(Operands& block, Span rows, int64_t i, int64_t queries,
+             std::pair<int64_t, int64_t> corner) const {
+    const int64_t keys = block.k.size(2);
+    const auto part = [&](const Tensor& whole, const char* name) {
+      const auto [top, left] = corner;
+      args_.require(whole.dim() == 4 && (whole.size(0) == 1 || whole.size(0) >= batch_) &&
+                        (whole.size(1) == 1 || whole.size(1) == block.q.size(1)) &&
+                        whole.size(2) >= top + queries && whole.size(3) >= left + keys,
+                    name, " of shape ", args_.tensor(name).sizes(), " does not cover ", batch_,
+                    " sequences of ", top + queries, " queries and ", left + keys, " keys");
+      return Span{i, 1}.of(whole, 0).narrow(2, top + rows.start, rows.length).narrow(3, left, keys);
+    };
+    block.bias = bias_.defined() ? part(bias_, "pse_shift") : bias_;
+    if (!mask_.defined()) {
+      return;
+    }
+    const Window window = Window::of_mode(mode_, band_, queries, keys);
+    block.zeroes_empty_rows = zeroes_empty_rows_ || window.has_empty_rows(queries, keys);
+    block.hidden = window.outside(mask_, rows, keys);
+    if (mode_ <= kWholeMask) {
+      block.hidden = block.hidden.logical_or(part(mask_, "atten_mask"));
+    }
+  }
+
+ private:
+  const op::Args& args_;
+  int64_t batch_;
+  int64_t mode_;
+  Window band_;
+  bool zeroes_empty_rows_;
+  Tensor mask_;
+  Tensor bias_;
+};
+
+// `output` is [1, heads, length, size].
+Tensor quantised(const op::Args& args, const Form& form, const Tensor& output) {
+  if (!form.output_scale.defined()) {
+    return output;
+  }
+  const auto by_channel = [&](const Tensor& given) {
+    args.require(given.numel() == 1 || given.numel() == output.size(1) * output.size(3),
+                 "the output's scale and offset must have 1 item or one for each of ",
+                 output.size(1) * output.size(3), " channels, but got shape ", given.sizes());
+    return given.reshape({given.numel() == 1 ? 1 : output.size(1), 1, -1});
+  };
+  output.mul_(by_channel(form.output_scale));
+  if (const Tensor offset = tensor_among(args, {"quant_offset2", "quant_offset_out"});
+      offset.defined()) {
+    output.add_(by_channel(offset));
+  }
+  return output_dtype(args, form) == at::kChar ? output.round_().clamp_(INT8_MIN, INT8_MAX)
+                                               : output;
+}
+
+op::Results infer(const op::Args& args, std::string_view query_lengths,
+                  std::string_view key_lengths, const Tensor& bias) {
+  const Form form(args);
+  args.ignore({"block_size"});
+  args.require_simulated(args.tensor("query").element_size() > 1, "a quantised query");
+  const Tensor query = as_bsnd(args, "query", form.input, form.heads);
+  const Source key(args, form, "key");
+  const Source value(args, form, "value");
+  const auto same_tokens = [](const Tensor& a, const Tensor& b) {
+    return a.sizes().slice(0, 2) == b.sizes().slice(0, 2);
+  };
+  args.require(head_size(form, args.tensor("key")) == query.size(3) &&
+                   same_tokens(key.tokens(), value.tokens()),
+               "query ", args.floats("query").sizes(), ", key ", args.tensor("key").sizes(),
+               " and value ", args.tensor("value").sizes(), " do not fit ", form.heads,
+               " query heads and ", form.key_heads, " key heads in the ", form.input, " layout");
+
+  const bool has_rope = tensor_among(args, {"query_rope"}).defined();
+  args.require(has_rope == tensor_among(args, {"key_rope"}).defined(),
+               "query_rope and key_rope must be given together");
+  require_dtype_if_given(args, "query", {"query_rope", "key_rope"});
+  const Tensor query_rope =
+      has_rope ? as_bsnd(args, "query_rope", form.input, form.heads) : Tensor();
+  const Tensor key_rope = has_rope ? by_token(args, form, "key_rope") : Tensor();
+  args.require(
+      !has_rope || (same_tokens(query_rope, query) && same_tokens(key_rope, key.tokens()) &&
+                    head_size(form, args.tensor("key_rope")) == query_rope.size(3)),
+      "query_rope and key_rope must have the tokens of query and key, and one head size");
+  const Tensor sink = tensor_among(args, {"learnable_sink"});
+  args.require(!sink.defined() || sink.numel() == form.heads,
+               "learnable_sink must have an item for each of ", form.heads, " heads");
+
+  Sequences queries = Sequences::in_layout(args, query_lengths, form.input, query);
+  Sequences keys = Sequences::of_keys(args, key_lengths, form.paged ? "PA_BSND" : form.input,
+                                      key.tokens(), queries);
+  const bool is_padded = !form.paged && !form.packed();
+  if (is_padded) {
+    pad_on_the_left(args, "query_padding_size", query_lengths, query.size(1), queries);
+    pad_on_the_left(args, "kv_padding_size", key_lengths, key.tokens().size(1), keys);
+  } else if (form.paged) {
+    args.ignore({"query_padding_size", "kv_padding_size"});
+  }
+  const Masks masks(args, queries.size(), !form.packed() && query.size(1) == 1, bias);
+
+  op::Results results = inferred_shapes(args);
+  const Tensor output = as_bsnd(results[0].toTensor().zero_(), form.output, form.heads);
+  // The chip marks a row that sees no key with +Inf.
+  const Tensor lse =
+      form.has_lse ? as_bsnd(results[1].toTensor().fill_(INFINITY), form.lse_layout(), form.heads)
+                   : Tensor();
+  args.ignore({"quant_offset2", "quant_offset_out"});
+  const double scale = args.real(name_among(args, {"scale", "softmax_scale", "scale_value"}));
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    Operands sequence{.q = queries.by_head(query, i, form.heads),
+                      .k = key.of(keys, i),
+                      .v = value.of(keys, i),
+                      .scale = scale,
+                      .sink = sink};
+    if (has_rope) {
+      sequence.append_rope(queries.by_head(query_rope, i, form.heads),
+                           keys.by_head(key_rope, i, form.key_heads));
+    }
+    const auto [attended, statistics] = attend(sequence, [&](Operands& block, Span rows) {
+      masks.apply(block, rows, i, queries.length(i),
+                  {is_padded ? queries.spans[i].start : 0, is_padded ? keys.spans[i].start : 0});
+    });
+    queries.put(output, i, quantised(args, form, attended));
+    if (form.has_lse) {
+      queries.put(lse, i, statistics.log_sum_exp().masked_fill_(statistics.sum.eq(0), INFINITY));
+    }
+  }
+  return results;
+}
+
+op::Results fused(const op::Args& args) {
+  return infer(args, name_among(args, {"actual_seq_lengths", "actual_seq_qlen"}),
+               name_among(args, {"actual_seq_lengths_kv", "actual_seq_kvlen"}),
+               args.tensor("pse_shift"));
 }
 
 op::Results incremental(const op::Args& args) {
-  args.require_simulated(!args.tensor("block_table").defined(), "block_table");
-  args.ignore({"inner_precise"});
-  const int64_t axis = sequence_axis(args);
-  const Tensor& query = args.tensor("query");
-  const int64_t batch = query.size(0);
-  const int64_t keys = args.tensor("key").size(axis);
-  args.require(query.size(axis) == 1, "query must have one token, but has ", query.size(axis));
-  Tensor hidden = query.new_zeros({batch, 1, 1, keys}, at::kBool);
-  if (const c10::IValue& given = args["actual_seq_lengths"]; !given.isNone()) {
-    const std::vector<int64_t> lengths = given.toIntVector();
-    args.require(lengths.size() <= 1 || std::ssize(lengths) >= batch,
-                 "actual_seq_lengths must have 1 or ", batch, " items");
-    for (int64_t i = 0; i < batch && !lengths.empty(); ++i) {
-      const int64_t length = lengths[lengths.size() == 1 ? 0 : i];
-      args.require(length >= 0 && length <= keys, "the length ", length, " is out of range for ",
-                   keys, " keys");
-      hidden[i].slice(-1, length).fill_(true);
-    }
-  }
-  if (const Tensor mask = mask_of(args); mask.defined()) {
-    args.require((mask.size(0) == batch || mask.size(0) == 1) && mask.size(-1) >= keys,
-                 "atten_mask must be [B, ..., Skv], but got ", mask.sizes());
-    hidden =
-        hidden.logical_or(mask.reshape({mask.size(0), -1, 1, mask.size(-1)}).slice(-1, 0, keys));
-  }
-  return attend(
-      args,
-      {{"atten_mask", hidden}, {"sparse_mode", kWholeMask}, {"inner_precise", kZeroEmptyRows}});
+  const Form form(args);
+  const c10::SymInt tokens = axis_size(args.tensor("query"), form.input, 'S', form.heads);
+  args.require(!form.packed() && tokens == 1, "query must have one token, but has ", tokens);
+  return infer(args, {}, "actual_seq_lengths", {});
 }
 
-op::Results query_shape(const op::Args& args) { return {args.empty_like("query")}; }
+// For a later call of the out= form.
+op::Results allocate(const op::Args& args) {
+  args.ignore({"query_rope"});
+  return inferred_shapes(args);
+}
 
 const op::Kernels kInferenceKernels{
-    {"npu::npu_prompt_flash_attention", prompt, query_shape},
-    {"npu::npu_incre_flash_attention", incremental, query_shape},
+    {"npu::npu_fused_infer_attention_score", delivering<fused>, delivering<inferred_shapes>},
+    {"npu::npu_fused_infer_attention_score_v2", delivering<fused>, delivering<inferred_shapes>},
+    {"npu::_npu_fused_infer_attention_score_get_max_workspace", workspace, workspace},
+    {"npu::_npu_fused_infer_attention_score_v2_get_max_workspace", workspace, workspace},
+    {"npu::_npu_fused_infer_attention_score_infer_output", allocate, inferred_shapes},
+    {"npu::_npu_fused_infer_attention_score_v2_infer_output", allocate, inferred_shapes},
+    {"npu::npu_prompt_flash_attention", fused, inferred_shapes},
+    {"npu::npu_incre_flash_attention", incremental, inferred_shapes},
 };
 
 }  // namespace
-}  // namespace npu_sim::npu
+}  // namespace npu_sim::npu::attention

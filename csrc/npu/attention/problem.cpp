@@ -3,38 +3,22 @@
 #include <ATen/ExpandUtils.h>
 
 #include "chip/text.h"
+#include "npu/attention/sequences.h"
 #include "rules/refusal.h"
 
-namespace npu_sim::npu {
+namespace npu_sim::npu::attention {
 namespace {
 
-// The values of sparse_mode.
-constexpr int64_t kMaskAndWindow = 0;
-constexpr int64_t kCausalFromTopLeft = 2;
-constexpr int64_t kCausalFromBottomRight = 3;
-constexpr int64_t kBand = 4;
+// More values of sparse_mode: causal, but every query sees the first keys.
+constexpr int64_t kPrefix = 5;
+constexpr int64_t kCompressedPrefix = 6;
+constexpr int64_t kCompressedPrefixRows = 3072;
 
-constexpr int64_t kCompressedMaskSize = 2048;
-constexpr int64_t kScoresPerGroup = 1 << 18;
-constexpr int64_t kLeastRows = 256;
-constexpr int64_t kStatisticCopies = 8;
+constexpr int64_t kAlibiRoot = 3;  // A value of pse_type.
+constexpr int64_t kCompressedPseRows = 1024;
 
-// The list holds running totals. A fall, as to padding of zeros, is an empty sequence.
-std::vector<AttentionProblem::Span> spans_of(const op::Args& args, const char* name,
-                                             int64_t total) {
-  args.require(!args[name].isNone() && !args[name].toIntList().empty(), "the TND layout needs ",
-               name);
-  std::vector<AttentionProblem::Span> spans;
-  int64_t start = 0;
-  int64_t previous = 0;
-  for (const int64_t end : args[name].toIntVector()) {
-    args.require(end >= 0, name, " must hold running totals, but has ", end);
-    const int64_t length = std::max<int64_t>(end - std::exchange(previous, end), 0);
-    args.require(length <= total - start, name, " counts more than the ", total, " tokens given");
-    spans.push_back({start, length});
-    start += length;
-  }
-  return spans;
+std::string layout_of(const op::Args& args) {
+  return chip::upper(args["input_layout"].toStringRef());
 }
 
 }  // namespace
@@ -47,60 +31,59 @@ std::vector<c10::SymInt> output_shape(const op::Args& args) {
 }
 
 std::vector<c10::SymInt> statistic_shape(const op::Args& args) {
-  const std::string layout = chip::upper(args["input_layout"].toStringRef());
-  const Tensor& query = args.tensor("query");
-  const auto size = [&](char axis) {
-    return layout.find(axis) == std::string::npos
-               ? 1
-               : query.sym_size(static_cast<int64_t>(layout.find(axis)));
-  };
+  const std::string layout = layout_of(args);
   const int64_t heads = args.integer("head_num");
-  if (layout == "TND") {
-    return {size('T'), heads, kStatisticCopies};
-  }
-  return {size('B'), heads, size('S'), kStatisticCopies};
-}
-
-op::Results attention_shapes(const op::Args& args) {
-  const Tensor& query = args.tensor("query");
-  const auto statistic = [&] { return query.new_empty_symint(statistic_shape(args), at::kFloat); };
-  return {query.new_empty_symint(output_shape(args)),
-          statistic(),
-          statistic(),
-          query.new_empty({0}),
-          args["seed"],
-          args["offset"],
-          0};
+  const auto size = [&](char axis) { return axis_size(args.tensor("query"), layout, axis, heads); };
+  return shape_in(layout == "TND" ? "TND" : "BNSD",
+                  {size('B'), size('S'), heads, kStatisticCopies});
 }
 
 AttentionProblem::AttentionProblem(const op::Args& args)
     : query(args.floats("query")),
       key(args.floats("key")),
       value(args.floats("value")),
+      query_rope(tensor_among(args, {"query_rope"})),
+      key_rope(tensor_among(args, {"key_rope"})),
       pse(args.tensor("pse")),
-      heads(args.integer("head_num")),
+      sink(args.tensor("sink")),
       keep_prob(args.real("keep_prob")),
-      zeroes_empty_rows(args.integer("inner_precise") == kZeroEmptyRows),
       args_(args),
-      layout_(chip::upper(args["input_layout"].toStringRef())),
+      layout_(layout_of(args)),
+      heads_(args.integer("head_num")),
+      scale_(args.real(name_among(args, {"scale", "scale_value"}))),
+      zeroes_empty_rows_(args.integer("inner_precise") == kZeroEmptyRows),
       mask_(args.tensor("atten_mask")),
       sparse_mode_(args.integer("sparse_mode")),
+      band_{integer_among(args, {"pre_tockens", "pre_tokens"}),
+            integer_among(args, {"next_tockens", "next_tokens"})},
+      prefix_(listed(args, "prefix")),
+      pse_type_(integer_among(args, {"pse_type"}, kAddThenScale)),
       softmax_layout_(args["softmax_layout"].toStringRef()) {
-  args.ignore({"gen_mask_parallel", "sync", "pre_tockens", "next_tockens", "seed", "offset"});
+  args.ignore({"gen_mask_parallel", "sync", "seed", "offset"});
   args.require(softmax_layout_.empty() || (softmax_layout_ == "TND" && layout_ == "TND"),
                "softmax_layout must be '' or, in the TND layout, 'TND', but got '", softmax_layout_,
                "'");
   args.require(sparse_mode_ >= 0 && sparse_mode_ <= 8, "sparse_mode must be 0 to 8, but got ",
                sparse_mode_);
-  args.require_simulated(sparse_mode_ <= kBand, c10::str("sparse_mode=", sparse_mode_));
+  args.require_simulated(sparse_mode_ <= kCompressedPrefix, c10::str("sparse_mode=", sparse_mode_));
+  args.require(pse_type_ >= 0 && pse_type_ <= kAlibiRoot, "pse_type must be 0 to 3, but got ",
+               pse_type_);
   args.require(keep_prob > 0 && keep_prob <= 1, "keep_prob must be in (0, 1], but got ", keep_prob);
   args.require(key.dtype() == query.dtype() && value.dtype() == query.dtype() &&
-                   (!pse.defined() || pse.dtype() == query.dtype()),
+                   (!has_bias() || pse.dtype() == query.dtype()),
                "query, key, value and pse must have one dtype");
+  require_dtype_if_given(args, "query", {"query_rope", "key_rope"});
+  for (const auto& [name, sign] : {std::pair("q_start_idx", 1), std::pair("kv_start_idx", -1)}) {
+    const std::vector<int64_t> start = listed(args, name_among(args, {name}));
+    alibi_shift_ += start.empty() ? 0 : sign * std::clamp<int64_t>(start[0], INT32_MIN, INT32_MAX);
+  }
   check_shapes();
   list_groups();
   if (mask_.defined()) {
     check_mask();
+  }
+  if (pse.defined()) {
+    check_pse();
   }
 }
 
@@ -111,101 +94,128 @@ void AttentionProblem::check_shapes() {
   const auto dims = static_cast<int64_t>(layout_.size());
   args_.require(query.dim() == dims && key.dim() == dims && value.dim() == dims, "the ", layout_,
                 " layout needs ", dims, "-D query, key and value");
-  args_.require(heads > 0 && query.size(-1) > 0 && (!merged_heads || query.size(-1) % heads == 0),
-                "head_num=", heads, " does not fit a query of shape ", query.sizes());
-  const Tensor q = by_head(query, heads);
-  key_heads = merged_heads ? key.size(-1) / q.size(3) : by_head(key, 0).size(1);
+  args_.require(heads_ > 0 && query.size(-1) > 0 && (!merged_heads || query.size(-1) % heads_ == 0),
+                "head_num=", heads_, " does not fit a query of shape ", query.sizes());
+  const Tensor q = as_bsnd(query, layout_, heads_);
+  key_heads_ = merged_heads ? key.size(-1) / q.size(3) : as_bsnd(key, layout_, 0).size(2);
   args_.require(
-      q.size(1) == heads && key_heads > 0 && heads % key_heads == 0 &&
-          (!merged_heads || (key.size(-1) % key_heads == 0 && value.size(-1) % key_heads == 0)),
-      "head_num=", heads, " must be the query's head count and a multiple of the key's");
-  const Tensor k = by_head(key, key_heads);
-  const Tensor v = by_head(value, key_heads);
-  args_.require(k.size(0) == q.size(0) && k.size(3) == q.size(3) &&
-                    v.sizes().slice(0, 3) == k.sizes().slice(0, 3),
+      q.size(2) == heads_ && key_heads_ > 0 && heads_ % key_heads_ == 0 &&
+          (!merged_heads || (key.size(-1) % key_heads_ == 0 && value.size(-1) % key_heads_ == 0)),
+      "head_num=", heads_, " must be the query's head count and a multiple of the key's");
+  const Tensor k = as_bsnd(key, layout_, key_heads_);
+  const Tensor v = as_bsnd(value, layout_, key_heads_);
+  const auto same_rows = [](const Tensor& a, const Tensor& b) {
+    return a.sizes().slice(0, 3) == b.sizes().slice(0, 3);
+  };
+  args_.require(k.size(0) == q.size(0) && k.size(3) == q.size(3) && same_rows(k, v),
                 "the shapes of query ", query.sizes(), ", key ", key.sizes(), " and value ",
                 value.sizes(), " do not agree in the ", layout_, " layout");
   rules::check(args_, "head_sizes", v.size(3) <= q.size(3),
                "the value's head size must not exceed the query's.");
   rules::check(args_, "head_sizes", q.size(3) <= 768, "the head size must be at most 768.");
-  if (pse.defined()) {
-    args_.require_simulated(layout_ != "TND", "pse in the TND layout");
-    args_.require(pse.dim() == 4 &&
-                      at::is_expandable_to(pse.sizes(), {q.size(0), heads, q.size(2), k.size(2)}),
-                  "pse must broadcast to [B, N, Sq, Skv], but has shape ", pse.sizes());
-    rules::check(args_, "pse_shape", pse.size(1) == heads && pse.size(3) == k.size(2),
-                 "get unsupported pse shape. Only its batch and its queries may broadcast.");
+  args_.require(query_rope.defined() == key_rope.defined(),
+                "query_rope and key_rope must be given together");
+  if (query_rope.defined()) {
+    const Tensor q_rope = as_bsnd(args_, "query_rope", layout_, heads_);
+    const Tensor k_rope = as_bsnd(args_, "key_rope", layout_, key_heads_);
+    args_.require(
+        same_rows(q_rope, q) && same_rows(k_rope, k) && q_rope.size(3) == k_rope.size(3),
+        "query_rope and key_rope must have the tokens of query and key, and one head size");
   }
+  args_.require(!sink.defined() ||
+                    (sink.sizes() == at::IntArrayRef{heads_} && sink.scalar_type() == at::kFloat),
+                "sink must be float32, with an item for each of ", heads_, " heads");
+}
+
+void AttentionProblem::check_pse() const {
+  if (!has_bias()) {
+    args_.require(
+        pse.scalar_type() == at::kFloat && (pse.sizes() == at::IntArrayRef{heads_} ||
+                                            pse.sizes() == at::IntArrayRef{sequences_, heads_}),
+        "pse_type=", pse_type_, " takes float32 slopes of [N] or [B, N], but got ", pse.dtype(),
+        " of ", pse.sizes());
+    return;
+  }
+  args_.require_simulated(layout_ != "TND", "pse in the TND layout");
+  const int64_t queries = as_bsnd(query, layout_, heads_).size(1);
+  const int64_t keys = as_bsnd(key, layout_, key_heads_).size(1);
+  args_.require_simulated(
+      pse.dim() != 4 || pse.size(2) != kCompressedPseRows || queries <= kCompressedPseRows,
+      "pse cut to its last 1024 rows");
+  args_.require(
+      pse.dim() == 4 && at::is_expandable_to(pse.sizes(), {sequences_, heads_, queries, keys}),
+      "pse must broadcast to [B, N, Sq, Skv], but has shape ", pse.sizes());
+  rules::check(args_, "pse_shape", pse.size(1) == heads_ && pse.size(3) == keys,
+               "get unsupported pse shape. Only its batch and its queries may broadcast.");
 }
 
 void AttentionProblem::list_groups() {
-  const Tensor q = by_head(query, heads);
-  const int64_t keys = by_head(key, key_heads).size(2);
+  const Tensor q = as_bsnd(query, layout_, heads_);
+  const int64_t tokens = as_bsnd(key, layout_, key_heads_).size(1);
   if (layout_ != "TND") {
-    add_groups(q.size(0), {0, q.size(2)}, {0, keys});
-  } else {
-    const auto query_spans = spans_of(args_, "actual_seq_qlen", q.size(2));
-    const auto key_spans = spans_of(args_, "actual_seq_kvlen", keys);
-    args_.require(query_spans.size() == key_spans.size(),
-                  "actual_seq_qlen and actual_seq_kvlen must have one length");
-    for (size_t i = 0; i < query_spans.size(); ++i) {
-      add_groups(1, query_spans[i], key_spans[i]);
-    }
+    sequences_ = q.size(0);
+    return add_groups({0, sequences_}, {0, q.size(1)}, {0, tokens});
+  }
+  const auto queries = Sequences::from_totals(args_, "actual_seq_qlen", q.size(1));
+  const auto keys = Sequences::from_totals(args_, "actual_seq_kvlen", tokens);
+  sequences_ = queries.size();
+  args_.require(keys.size() == sequences_,
+                "actual_seq_qlen and actual_seq_kvlen must have one length");
+  for (int64_t i = 0; i < sequences_; ++i) {
+    add_groups({i, 1}, queries.spans[i], keys.spans[i]);
   }
 }
 
-void AttentionProblem::add_groups(int64_t batches, Span queries, Span keys) {
+void AttentionProblem::add_groups(Span sequences, Span queries, Span keys) {
   if (queries.length == 0 || keys.length == 0) {
     return;
   }
   check_window(queries.length, keys.length);
-  const int64_t fitting_rows = kScoresPerGroup / (heads * keys.length);
-  const int64_t rows = std::max(fitting_rows, kLeastRows);
-  const int64_t entries = std::max<int64_t>(fitting_rows / queries.length, 1);
-  for (int64_t entry = 0; entry < batches; entry += entries) {
-    for (int64_t row = 0; row < queries.length; row += rows) {
-      groups.push_back({.batch = {entry, std::min(entries, batches - entry)},
+  const int64_t each = heads_ * queries.length * keys.length;
+  const int64_t entries = std::max<int64_t>(kScoresPerStep / each, 1);
+  for (int64_t entry = 0; entry < sequences.length; entry += entries) {
+    const Span batch{entry, std::min(entries, sequences.length - entry)};
+    for (const Span rows : row_blocks(heads_, queries.length, keys.length)) {
+      groups.push_back({.batch = batch,
                         .queries = queries,
                         .keys = keys,
-                        .rows = {row, std::min(rows, queries.length - row)}});
+                        .rows = rows,
+                        .sequences = {sequences.start + entry, batch.length},
+                        .first_score = scores});
     }
+    scores += batch.length * each;
   }
 }
 
-AttentionProblem::Window AttentionProblem::window(int64_t queries, int64_t keys) const {
-  const int64_t all = queries + keys;
-  if (!mask_.defined() || sparse_mode_ == kWholeMask) {
-    return {all, all};  // Without a mask, the chip ignores sparse_mode.
-  }
-  const int64_t shift = sparse_mode_ >= kCausalFromBottomRight ? keys - queries : 0;
-  if (sparse_mode_ == kCausalFromTopLeft || sparse_mode_ == kCausalFromBottomRight) {
-    return {all, shift};
-  }
-  const auto reach = [&](const char* name) {
-    return std::clamp(args_.integer(name), -2 * all, 2 * all);
-  };
-  return {reach("pre_tockens") - shift, reach("next_tockens") + shift};
+Window AttentionProblem::window(int64_t queries, int64_t keys) const {
+  // Without a mask, the chip ignores sparse_mode.
+  return Window::of_mode(mask_.defined() ? sparse_mode_ : kWholeMask, band_, queries, keys);
 }
 
 void AttentionProblem::check_window(int64_t queries, int64_t keys) {
-  const auto [before, after] = window(queries, keys);
-  rules::check(args_, "window", before + after >= 0 && -before < keys && -after < queries,
+  const Window own = window(queries, keys);
+  rules::check(args_, "window",
+               own.before + own.after >= 0 && -own.before < keys && -own.after < queries,
                "pre_tockens and next_tockens config error, there is no valid data block.");
-  const bool has_empty_rows = before < queries - keys || after < 0;
-  rules::check(args_, "window", layout_ != "TND" || !has_empty_rows,
+  const bool has_empty_rows = own.has_empty_rows(queries, keys);
+  rules::check(args_, "window", layout_ != "TND" || !has_empty_rows || sparse_mode_ >= kPrefix,
                "in the TND layout, each query must have a key in its window, but there is an "
                "invalid row.");
-  zeroes_empty_rows |= has_empty_rows;
+  zeroes_empty_rows_ |= has_empty_rows;
 }
 
 void AttentionProblem::check_mask() const {
   args_.require(mask_.scalar_type() == at::kBool || mask_.scalar_type() == at::kByte,
                 "atten_mask must be bool or uint8, but got ", mask_.dtype());
-  if (sparse_mode_ >= kCausalFromTopLeft) {
-    args_.require(mask_.sizes() == at::IntArrayRef{kCompressedMaskSize, kCompressedMaskSize},
-                  "sparse_mode=", sparse_mode_,
-                  " takes the 2048 x 2048 upper triangle as atten_mask, but got shape ",
-                  mask_.sizes());
+  const auto is = [&](at::IntArrayRef shape) { return mask_.sizes() == shape; };
+  args_.require(sparse_mode_ < kPrefix || std::ssize(prefix_) == sequences_,
+                "sparse_mode=", sparse_mode_, " needs a prefix for each of ", sequences_,
+                " sequences, but got ", prefix_.size());
+  if (sparse_mode_ >= kCausalFromTopLeft && sparse_mode_ != kPrefix) {
+    const int64_t rows =
+        sparse_mode_ == kCompressedPrefix ? kCompressedPrefixRows : kCompressedMaskSize;
+    args_.require(is({rows, kCompressedMaskSize}), "sparse_mode=", sparse_mode_, " takes the ",
+                  rows, " x 2048 compressed mask as atten_mask, but got shape ", mask_.sizes());
     return;
   }
   int64_t queries = 0;
@@ -214,37 +224,32 @@ void AttentionProblem::check_mask() const {
     queries = std::max(queries, group.queries.length);
     keys = std::max(keys, group.keys.length);
   }
-  const int64_t batches = by_head(query, heads).size(0);
-  const auto is = [&](at::IntArrayRef shape) { return mask_.sizes() == shape; };
   args_.require(
       groups.empty() || is({queries, keys}) ||
-          (layout_ != "TND" && (is({1, 1, queries, keys}) || is({batches, 1, queries, keys}) ||
-                                is({batches, heads, queries, keys}))),
+          (layout_ != "TND" && (is({1, 1, queries, keys}) || is({sequences_, 1, queries, keys}) ||
+                                is({sequences_, heads_, queries, keys}))),
       "atten_mask must be [Sq, Skv] or, outside TND, [1, 1, Sq, Skv], [B, 1, Sq, Skv] or "
       "[B, N, Sq, Skv], with Sq=",
       queries, " and Skv=", keys, ", but got ", mask_.sizes());
 }
 
-Tensor AttentionProblem::by_head(const Tensor& tensor, int64_t head_count) const {
-  if (layout_ == "BNSD") {
-    return tensor;
-  }
-  if (layout_ == "BSND" || layout_ == "TND") {
-    return (layout_ == "TND" ? tensor.unsqueeze(0) : tensor).transpose(1, 2);
-  }
-  const Tensor split = tensor.unflatten(-1, {head_count, tensor.size(-1) / head_count});
-  return layout_ == "BSH" ? split.transpose(1, 2) : split.permute({1, 2, 0, 3});
+Tensor AttentionProblem::queries_of(const Tensor& tensor, const Group& group) const {
+  const Span rows{group.queries.start + group.rows.start, group.rows.length};
+  return rows.of(group.batch.of(as_bsnd(tensor, layout_, heads_), 0), 1).transpose(1, 2);
+}
+
+Tensor AttentionProblem::keys_of(const Tensor& tensor, const Group& group) const {
+  return group.keys.of(group.batch.of(as_bsnd(tensor, layout_, key_heads_), 0), 1).transpose(1, 2);
 }
 
 Tensor AttentionProblem::statistic_of(const Tensor& statistic, const Group& group) const {
   if (layout_ != "TND") {
-    return group.rows.of(group.batch.of(statistic, 0), 2);
+    return group.bias_of(statistic);
   }
-  // Whatever the shape says, each sequence's data is head by head unless the call asks otherwise.
-  const Tensor own = statistic.narrow(0, group.queries.start, group.queries.length);
-  return group.rows.of(
-      softmax_layout_.empty() ? own.view({1, heads, -1, kStatisticCopies}) : by_head(own, heads),
-      2);
+  if (!softmax_layout_.empty()) {
+    return queries_of(statistic, group);
+  }
+  return group.rows.of(head_by_head(statistic, group.queries), 2);
 }
 
 Tensor AttentionProblem::hidden(const Group& group) const {
@@ -259,12 +264,48 @@ Tensor AttentionProblem::hidden(const Group& group) const {
   if (sparse_mode_ == kWholeMask) {
     return given();
   }
-  const auto [before, after] = window(group.queries.length, keys);
-  const Tensor outside = mask_.new_ones({group.rows.length, keys}, at::kBool)
-                             .tril_(group.rows.start + after)
-                             .triu_(group.rows.start - before)
-                             .logical_not_();
-  return sparse_mode_ == kMaskAndWindow ? given().logical_or(outside) : outside;
+  Tensor outside = window(group.queries.length, keys).outside(mask_, group.rows, keys);
+  if (sparse_mode_ >= kPrefix) {
+    outside = outside.repeat({group.sequences.length, 1, 1, 1});
+    for (int64_t i = 0; i < group.sequences.length; ++i) {
+      outside[i].slice(-1, 0, std::max<int64_t>(prefix_[group.sequences.start + i], 0)).zero_();
+    }
+  }
+  return sparse_mode_ == kMaskAndWindow || sparse_mode_ == kPrefix ? given().logical_or(outside)
+                                                                   : outside;
 }
 
-}  // namespace npu_sim::npu
+Tensor AttentionProblem::bias(const Group& group) const {
+  if (!pse.defined()) {
+    return {};
+  }
+  if (has_bias()) {
+    return op::widened(group.bias_of(pse)).mul(bias_factor());
+  }
+  const Tensor slopes = group.sequences.of(pse.detach().reshape({-1, heads_, 1, 1}), 0);
+  return slopes.neg().mul(
+      distances(slopes, group.rows, group.keys.length, alibi_shift_, pse_type_ == kAlibiRoot));
+}
+
+Operands AttentionProblem::operands(const Group& group, const Tensor& kept) const {
+  Operands own{.q = queries_of(query, group),
+               .k = keys_of(key, group),
+               .v = keys_of(value, group),
+               .scale = scale_,
+               .bias = bias(group),
+               .hidden = hidden(group),
+               .sink = sink,
+               .zeroes_empty_rows = zeroes_empty_rows_};
+  if (query_rope.defined()) {
+    own.append_rope(queries_of(query_rope, group), keys_of(key_rope, group));
+  }
+  if (kept.defined()) {
+    const std::array shape{group.batch.length, heads_, group.queries.length, group.keys.length};
+    const Tensor flags =
+        kept.narrow(0, group.first_score, c10::multiply_integers(shape)).view(shape);
+    own.kept = group.rows.of(flags, 2).to(at::kFloat).div_(keep_prob);
+  }
+  return own;
+}
+
+}  // namespace npu_sim::npu::attention

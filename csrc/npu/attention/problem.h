@@ -2,42 +2,27 @@
 // sequences, each with [batch, heads, length, size] views.
 #pragma once
 
-#include "op/args.h"
+#include "npu/attention/call.h"
+#include "npu/attention/core.h"
 
-namespace npu_sim::npu {
+namespace npu_sim::npu::attention {
 
-constexpr int64_t kWholeMask = 1;      // A value of sparse_mode.
-constexpr int64_t kZeroEmptyRows = 2;  // A value of inner_precise.
-
-using at::Tensor;
-
-// The forward op's results, unwritten. Sizes may be symbolic.
-op::Results attention_shapes(const op::Args& args);
+// Sizes may be symbolic.
 std::vector<c10::SymInt> output_shape(const op::Args& args);
 std::vector<c10::SymInt> statistic_shape(const op::Args& args);
 
 class AttentionProblem {
  public:
-  struct Span {
-    int64_t start;
-    int64_t length;
-
-    // A dim of size 1 is broadcast.
-    [[nodiscard]] Tensor of(const Tensor& tensor, int64_t dim) const {
-      const int64_t size = tensor.size(dim);
-      return size == length || size == 1 ? tensor : tensor.narrow(dim, start, length);
-    }
-  };
-
   // The work of one step. Short sequences go together, to spread the fixed cost of each op, and a
   // long one goes a block of rows at a time, to keep its scores small.
   struct Group {
     Span batch;
     Span queries;
     Span keys;
-    Span rows;  // Counted from the first query.
+    Span rows;            // Counted from the first query.
+    Span sequences;       // The same as `batch`, except in TND.
+    int64_t first_score;  // Of its first sequence, among all the scores of the call.
 
-    [[nodiscard]] Span query_rows() const { return {queries.start + rows.start, rows.length}; }
     // Of a tensor that broadcasts to the scores.
     [[nodiscard]] Tensor bias_of(const Tensor& tensor) const {
       return rows.of(batch.of(tensor, 0), 2);
@@ -46,44 +31,58 @@ class AttentionProblem {
 
   explicit AttentionProblem(const op::Args& args);
 
-  // A tensor in the call's layout as [batch, heads, length, size]. TND is one long batch entry.
-  [[nodiscard]] Tensor by_head(const Tensor& tensor, int64_t head_count) const;
+  // The group's part of a tensor in the call's layout, as [batch, heads, length, size].
+  [[nodiscard]] Tensor queries_of(const Tensor& tensor, const Group& group) const;
+  [[nodiscard]] Tensor keys_of(const Tensor& tensor, const Group& group) const;
 
   // The group's rows of a contiguous softmax_max or softmax_sum, as [batch, heads, rows, 8].
   [[nodiscard]] Tensor statistic_of(const Tensor& statistic, const Group& group) const;
 
-  // True where a query may not see a key. Undefined if it sees all.
-  [[nodiscard]] Tensor hidden(const Group& group) const;
+  // `kept` has a flag for each score of the call, or is undefined.
+  [[nodiscard]] Operands operands(const Group& group, const Tensor& kept) const;
+
+  // Whether pse is added to the scores. Otherwise any pse holds the slopes of ALiBi.
+  [[nodiscard]] bool has_bias() const { return pse.defined() && pse_type_ <= kAddThenScale; }
+  [[nodiscard]] double bias_factor() const { return pse_type_ == kAddThenScale ? scale_ : 1; }
 
   Tensor query;
   Tensor key;
   Tensor value;
+  Tensor query_rope;
+  Tensor key_rope;
   Tensor pse;
-  int64_t heads;
-  int64_t key_heads = 0;
+  Tensor sink;
   double keep_prob;
-  bool zeroes_empty_rows;  // Otherwise a query that sees no key gets the mean of all values.
+  int64_t scores = 0;
   std::vector<Group> groups;
 
  private:
-  // Query i may see the keys from i - before to i + after.
-  struct Window {
-    int64_t before;
-    int64_t after;
-  };
+  static constexpr int64_t kAddThenScale = 1;  // A value of pse_type.
 
   [[nodiscard]] Window window(int64_t queries, int64_t keys) const;
+  [[nodiscard]] Tensor hidden(const Group& group) const;
+  [[nodiscard]] Tensor bias(const Group& group) const;
   void check_window(int64_t queries, int64_t keys);
   void check_shapes();
   void list_groups();
-  void add_groups(int64_t batches, Span queries, Span keys);
+  void add_groups(Span sequences, Span queries, Span keys);
   void check_mask() const;
+  void check_pse() const;
 
   const op::Args& args_;
   std::string layout_;
+  int64_t heads_;
+  int64_t key_heads_ = 0;
+  int64_t sequences_ = 0;
+  double scale_;
+  bool zeroes_empty_rows_;
   Tensor mask_;
   int64_t sparse_mode_;
+  Window band_;
+  std::vector<int64_t> prefix_;
+  int64_t pse_type_;
+  int64_t alibi_shift_ = 0;
   std::string softmax_layout_;
 };
 
-}  // namespace npu_sim::npu
+}  // namespace npu_sim::npu::attention
