@@ -123,6 +123,7 @@ def test_latent_attention():
     op = torch_npu.atb.npu_multi_head_latent_attention
     arguments = *q.split(32, 2), *cache.split(32, 3), table, KEYS, 4, 0.3, 1
     assert_rounded(on_card(op, *arguments), exact)
+    assert_rounded(op(*to_device(arguments[:5]), ints(KEYS), *arguments[6:]), exact)
     assert_rounded(on_card(op, *arguments, True, calc_type="calc_type_ring")[1], exact_lse)
 
 

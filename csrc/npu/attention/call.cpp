@@ -46,7 +46,12 @@ Tensor indices(const op::Args& args, std::string_view name) {
 
 std::vector<int64_t> listed(const op::Args& args, std::string_view name) {
   if (!name.empty() && args[name].isList()) {
-    return args[name].toIntVector();
+    // A list of SymInt may be generic, as when a caller passes a tensor for it.
+    std::vector<int64_t> items;
+    for (const c10::IValue& item : args[name].toListRef()) {
+      items.push_back(item.toSymInt().guard_int(__FILE__, __LINE__));
+    }
+    return items;
   }
   if (name.empty() || !args.tensor(name).defined()) {
     return {};

@@ -9,12 +9,14 @@
 namespace npu_sim::npu::attention {
 namespace {
 
-// A list of tensors as one. It may already be that: a single tensor with one more dimension.
-Tensor stacked_parts(const op::Args& args, const char* name, int64_t rank) {
+// The shape of a list of tensors once they are stacked. A single tensor with one more dimension
+// already is.
+std::vector<c10::SymInt> stacked_shape(const op::Args& args, const char* name, int64_t rank) {
   const std::vector<Tensor> parts = args[name].toTensorVector();
   args.require(!parts.empty(), name, " must not be empty");
+  auto shape = parts[0].sym_sizes().vec();
   if (parts.size() == 1 && parts[0].dim() == rank + 1) {
-    return parts[0];
+    return shape;
   }
   for (const Tensor& part : parts) {
     args.require(part.dim() == rank && part.sym_sizes() == parts[0].sym_sizes() &&
@@ -23,18 +25,27 @@ Tensor stacked_parts(const op::Args& args, const char* name, int64_t rank) {
                  "-D, with one shape and dtype, but one is ", part.dtype(), " of ",
                  part.sym_sizes());
   }
-  return at::stack(parts);
+  shape.emplace(shape.begin(), std::ssize(parts));
+  return shape;
 }
 
-// It has no step that depends on the data, so it is its own shape function.
+op::Results update_shapes(const op::Args& args) {
+  const auto lse = stacked_shape(args, "lse", 1);
+  const auto outputs = stacked_shape(args, "local_out", 2);
+  args.require(lse[0] == outputs[0] && lse[1] == outputs[1],
+               "local_out and lse must have matching P and T dimensions, but have [", outputs,
+               "] and [", lse, "]");
+  const Tensor first = args["local_out"].toTensorVector()[0];
+  return {first.new_empty_symint({outputs[1], outputs[2]}),
+          integer_in(args, "update_type", 0, 1) == 1 ? first.new_empty_symint({lse[1]}, at::kFloat)
+                                                     : Tensor()};
+}
+
 op::Results attention_update(const op::Args& args) {
-  const bool has_lse = integer_in(args, "update_type", 0, 1) == 1;
-  const Tensor lse = stacked_parts(args, "lse", 1);
-  const Tensor outputs = stacked_parts(args, "local_out", 2);
+  const bool has_lse = update_shapes(args)[1].toTensor().defined();
+  const Tensor lse = at::stack(args["lse"].toTensorVector()).flatten(0, -2);
+  const Tensor outputs = at::stack(args["local_out"].toTensorVector()).flatten(0, -3);
   args.require(lse.scalar_type() == at::kFloat, "lse must be float32, but got ", lse.dtype());
-  args.require(lse.sym_sizes() == outputs.sym_sizes().slice(0, 2),
-               "local_out and lse must have matching P and T dimensions, but have ",
-               outputs.sym_sizes(), " and ", lse.sym_sizes());
   // +Inf marks a row that saw no key.
   const Merge merge(
       Statistics::from_log_sum_exp(lse.masked_fill(lse.eq(INFINITY), -INFINITY).unsqueeze(-1)));
@@ -87,7 +98,7 @@ op::Results ring_update_shapes(const op::Args& args) {
 }
 
 const op::Kernels kMergeKernels{
-    {"npu::npu_attention_update", attention_update, attention_update},
+    {"npu::npu_attention_update", attention_update, update_shapes},
     {"npu::npu_ring_attention_update", ring_update, ring_update_shapes},
 };
 

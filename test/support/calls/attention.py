@@ -49,6 +49,17 @@ def latent():
     return *half(2, 3, 2, 16), *half(2, 2, 16, 1, 16), table(), [2, 3, 4], 2, 1.0, 1
 
 
+def rope_cache():
+    caches = half(2, 2, 1, 4, 16)
+    return half(2, 1, 1, 32), half(16), *half(2, 2, 1, 1, 16), places(2).long(), *caches
+
+
+def prolog():
+    shapes = (3, 16), (16, 8), (8, 48), (2, 8, 16), (16, 32), (8,), (16,), (3, 16), (3, 16)
+    tensors = (randn(*shape).bfloat16() for shape in (*shapes, (3, 1, 16), (3, 1, 16)))
+    return (*tensors,), {"cache_mode": "TND", "query_norm_flag": True}
+
+
 DIFFERENTIABLE = {
     "npu_fusion_attention": lambda n: (randn(n, 2, 8), randn(n, 2, 4), randn(n, 2, 4), 2, "SBH"),
 }
@@ -104,6 +115,11 @@ SHAPES_ONLY = {
     "npu_scatter_pa_kv_cache_functional": lambda: (*tokens(), *half(2, 2, 2, 16, 16), places(3)),
     "npu_gather_pa_kv_cache": lambda: (*caches(), table(), ints(1, 1, 1), *tokens()),
     "npu_gather_pa_kv_cache_functional": lambda: (*caches(), table(), ints(1, 1, 1), *tokens()),
+    "npu_kv_rmsnorm_rope_cache": rope_cache,
+    "npu_kv_rmsnorm_rope_cache_v2": rope_cache,
+    "npu_kv_rmsnorm_rope_cache_v2_functional": rope_cache,
+    "npu_mla_prolog_v3": prolog,
+    "npu_mla_prolog_v3_functional": prolog,
     "_npu_reshape_and_cache": lambda: (*tokens(), *caches(), places(3)),
     "_npu_flash_attention_unpad": lambda: (*half(3, 3, 2, 16), ints(3), 1.0, 2, 2, half(3, 2, 16)),
     "_npu_paged_attention": lambda: (
