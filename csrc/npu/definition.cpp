@@ -25,6 +25,21 @@ op::Kernel completed(op::Declaration::Function kernel, bool has_steps) {
   };
 }
 
+// torch.compile cannot trace an op that returns the tensor that it writes. It gets the functional
+// form, whose name lacks the underscore, and a copy.
+void functionalize(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const std::string& name = op.schema().name();
+  const at::Tensor written = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
+  op::find_op(name.substr(0, name.size() - 1)).callBoxed(stack);
+  stack->back() = written.copy_(stack->back().toTensor());
+}
+
+bool has_functional_form(const c10::FunctionSchema& schema) {
+  return schema.name().ends_with('_') && schema.returns().size() == 1 &&
+         schema.returns()[0].alias_info() != nullptr &&
+         std::ranges::count(op::declarations(), op::base_name(schema), &op::Declaration::op) > 0;
+}
+
 void define(std::string_view schema, const op::Declaration& declaration) {
   const c10::OperatorHandle op = launch::define_op(schema);
   const bool has_steps = op::record_of(op.schema()).has(op::Fact::kSteps);
@@ -38,6 +53,10 @@ void define(std::string_view schema, const op::Declaration& declaration) {
                   (has_steps ? launch::make_plain_entry : launch::make_entry)(op, kernel));
   if (declaration.shapes != nullptr) {
     register_kernel(op, DispatchKey::Meta, launch::make_plain_entry(op, declaration.shapes));
+  }
+  if (has_functional_form(op.schema())) {
+    register_kernel(op, DispatchKey::Functionalize,
+                    c10::KernelFunction::makeFromBoxedFunction<&functionalize>());
   }
   define_gradient(op, kernel);
 }

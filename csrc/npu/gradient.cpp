@@ -86,16 +86,40 @@ struct NpuOp : torch::autograd::Function<NpuOp> {
     context->saved_data["call"] = c10::ivalue::Tuple::create(
         {c10::toString(call.op.operator_name()), c10::ivalue::Tuple::create(std::move(call.stack)),
          static_cast<int64_t>(call.grad_position), given});
-    const variable_list results = take_tensors(*stack);
-    context->mark_non_differentiable({results.begin() + 1, results.end()});
-    return results;
+    return take_results(context, DifferentiableResults::of(op->handle.schema()), *stack);
+  }
+
+  // Autograd cannot be given an undefined result, so that becomes None and stays on the stack.
+  static variable_list take_results(AutogradContext* context,
+                                    const std::vector<size_t>& differentiable, c10::Stack& stack) {
+    variable_list constants;
+    std::vector<int64_t> outputs(differentiable.size(), -1);  // The number of each for autograd.
+    int64_t taken = 0;
+    for (size_t i = 0; i < stack.size(); ++i) {
+      if (!is_tensor(stack[i])) {
+        stack[i] = stack[i].isTensor() ? c10::IValue() : stack[i];
+        continue;
+      }
+      if (const auto found = std::ranges::find(differentiable, i); found != differentiable.end()) {
+        outputs[found - differentiable.begin()] = taken;
+      } else {
+        constants.push_back(stack[i].toTensor());
+      }
+      ++taken;
+    }
+    context->saved_data["outputs"] = outputs;
+    context->mark_non_differentiable(constants);
+    return take_tensors(stack);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const auto& call = context->saved_data["call"].toTupleRef().elements();
     c10::Stack stack = call[1].toTupleRef().elements().vec();
     put_tensors(context->get_saved_variables(), stack);
-    stack[call[2].toInt()] = grads[0];
+    int64_t position = call[2].toInt();
+    for (const int64_t output : context->saved_data["outputs"].toIntVector()) {
+      stack[position++] = output < 0 ? c10::IValue() : grads[output];
+    }
     op::find_op(call[0].toStringRef()).callBoxed(stack);
     const variable_list all = stack[0].isTensor() ? take_tensors(stack) : stack[0].toTensorVector();
     const c10::List<bool> given = call[3].toBoolList();

@@ -288,7 +288,7 @@ BAD_CALLS = [
     ("positions must be", lambda: mrope([0, 1])),
     ("positions must be", lambda: mrope([0], mrope_section=[4, 6, 6])),
     ("add up to 16", lambda: mrope([[0]] * 3, mrope_section=[4, 4, 4])),
-    ("query and key must be", lambda: mrope([0], 0)),
+    ("at most head_size", lambda: mrope([0], 0)),
     ("at most head_size", lambda: mrope([0], 16)),
     ("rotary_mode only", lambda: mrope([0], rotary_mode="interleaved")),
     # https://github.com/vllm-project/vllm-ascend/pull/2847

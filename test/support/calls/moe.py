@@ -1,3 +1,5 @@
+import torch
+
 from support.calls import places, randn
 
 DIFFERENTIABLE = {
@@ -6,4 +8,55 @@ DIFFERENTIABLE = {
 }
 OTHERS = {
     "npu_grouped_matmul.List": lambda n: ([randn(n, 8)], [randn(8, 4)]),
+}
+
+
+def routes():
+    return torch.eye(3, dtype=torch.bool).npu()
+
+
+SHAPES_ONLY = {
+    "npu_moe_gating_top_k": lambda: (randn(3, 8).half(), 2),
+    "npu_moe_gating_top_k_backward": lambda: (randn(3, 8), randn(3, 2), places(6).view(3, 2)),
+    "npu_moe_gating_top_k_softmax_v2": lambda: ((randn(3, 8),), {"k": 2, "output_softmax": True}),
+    "npu_fused_add_topk_div": lambda: (randn(3, 8), randn(8)),
+    "npu_moe_token_permute_grad": lambda: (*randn(2, 3, 4), places(3), places(3)),
+    "npu_moe_token_permute_grad_v2": lambda: (randn(6, 4), places(6), 3, torch.half, 2),
+    "npu_moe_token_unpermute_grad": lambda: (randn(6, 4), randn(3, 4), places(6), randn(3, 2)),
+    "npu_moe_token_unpermute_grad_v2": lambda: (randn(3, 4), places(3), 3, torch.half),
+    "npu_moe_token_permute_with_routing_map": lambda: (
+        (randn(3, 4), routes()),
+        {"probs": randn(3, 3)},
+    ),
+    "npu_moe_token_permute_with_routing_map_grad": lambda: (
+        randn(3, 4),
+        randn(3),
+        places(3),
+        routes(),
+        3,
+        3,
+        False,
+    ),
+    "npu_moe_token_unpermute_with_routing_map": lambda: (randn(6, 4), places(6), [3, 4]),
+    "_npu_moe_token_unpermute_with_routing_map": lambda: (randn(6, 4), places(6), [3, 4]),
+    "npu_moe_token_unpermute_with_routing_map_grad": lambda: (
+        randn(3, 4),
+        places(3),
+        places(3),
+        routes(),
+        randn(3, 4),
+        randn(3, 3),
+        False,
+        [3, 4],
+    ),
+    "npu_moe_re_routing": lambda: (randn(6, 4), places(4).view(2, 2)),
+    "npu_moe_finalize_routing": lambda: (
+        randn(6, 4),
+        None,
+        None,
+        None,
+        randn(3, 2),
+        places(6),
+        None,
+    ),
 }

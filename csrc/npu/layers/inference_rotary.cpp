@@ -1,6 +1,7 @@
-// The rotary embeddings of inference: npu_interleave_rope, npu_apply_rotary_pos_emb and npu_mrope.
+// The rotary embeddings of inference, with given cosines and sines or with a table of them.
 #include <ATen/ExpandUtils.h>
 
+#include "npu/arguments.h"
 #include "npu/rotation.h"
 #include "op/registry.h"
 #include "rules/refusal.h"
@@ -17,16 +18,7 @@ Tensor embedded(Mode mode, const Tensor& x, const Tensor& cos, const Tensor& sin
   return at::cat({turned, parts[1]}, -1).to(x.scalar_type());
 }
 
-void require_one_dtype(const op::Args& args, const char* first,
-                       std::initializer_list<const char*> others) {
-  for (const char* name : others) {
-    args.require(args.tensor(name).dtype() == args.floats(first).dtype(), name,
-                 " must have the dtype of ", first, ", ", args.tensor(first).dtype(), ", but has ",
-                 args.tensor(name).dtype());
-  }
-}
-
-Mode rotation_named(const op::Args& args, bool has_quarter) {
+Mode named_mode(const op::Args& args, bool has_quarter) {
   const auto name = args["rotary_mode"].toOptional<std::string>().value_or("half");
   args.require(name == "half" || name == "interleave" || (has_quarter && name == "quarter"),
                "rotary_mode only support half", has_quarter ? ", quarter" : "",
@@ -42,8 +34,8 @@ op::Results query_and_key_shapes(const op::Args& args) {
 }
 
 op::Results interleave_rope(const op::Args& args) {
-  require_one_dtype(args, "x", {"cos", "sin"});
-  const Tensor& x = args.tensor("x");
+  require_dtype_of(args, "x", {"cos", "sin"});
+  const Tensor& x = args.floats("x");
   const Tensor& cos = args.tensor("cos");
   args.require(x.dim() == 4 && cos.dim() == 4 && x.size(3) % 2 == 0 && cos.size(0) == x.size(0) &&
                    cos.size(1) == 1 && (cos.size(2) == 1 || cos.size(2) == x.size(2)) &&
@@ -55,9 +47,9 @@ op::Results interleave_rope(const op::Args& args) {
 }
 
 op::Results apply_rotary_pos_emb(const op::Args& args) {
-  require_one_dtype(args, "query", {"key", "cos", "sin"});
-  const Mode mode = rotation_named(args, /*has_quarter=*/true);
-  const Tensor& query = args.tensor("query");
+  require_dtype_of(args, "query", {"key", "cos", "sin"});
+  const Mode mode = named_mode(args, /*has_quarter=*/true);
+  const Tensor& query = args.floats("query");
   const Tensor& key = args.tensor("key");
   const Tensor& cos = args.tensor("cos");
   const Tensor& sin = args.shaped("sin", cos.sizes());
@@ -113,9 +105,18 @@ std::vector<int64_t> position_rows(const op::Args& args, const std::vector<int64
   return rows;
 }
 
+const Tensor& checked_cache(const op::Args& args) {
+  const Tensor& cache = args.floats("cos_sin_cache");
+  args.require(cache.dim() == 2 && cache.size(1) > 0 && cache.size(1) % 2 == 0 &&
+                   cache.size(1) <= args.integer("head_size"),
+               "cos_sin_cache must be 2-D with an even width of at most head_size, but got ",
+               cache.sizes());
+  return cache;
+}
+
 // The cosines and sines of each token, as [T, 2, frequencies].
 Tensor looked_up(const op::Args& args) {
-  const Tensor& cache = args.tensor("cos_sin_cache");
+  const Tensor& cache = checked_cache(args);
   const Tensor& positions = args.tensor("positions");
   const int64_t frequencies = cache.size(1) / 2;
   auto sections =
@@ -141,35 +142,46 @@ Tensor looked_up(const op::Args& args) {
       .gather(0, at::stack(columns, 1).unsqueeze(1).expand({tokens, 2, frequencies}));
 }
 
-op::Results mrope(const op::Args& args) {
-  require_one_dtype(args, "query", {"key", "cos_sin_cache"});
-  const Mode mode = rotation_named(args, /*has_quarter=*/false);
-  const Tensor& query = args.tensor("query");
-  const Tensor& key = args.tensor("key");
-  const Tensor& cache = args.tensor("cos_sin_cache");
-  const int64_t head = args.integer("head_size");
-  args.require(head > 0 && query.dim() == 2 && key.dim() == 2 && key.size(0) == query.size(0) &&
-                   query.size(1) % head == 0 && key.size(1) % head == 0,
-               "query and key must be [tokens, heads * ", head, "], but got ", query.sizes(),
-               " and ", key.sizes());
-  args.require(
-      cache.dim() == 2 && cache.size(1) > 0 && cache.size(1) % 2 == 0 && cache.size(1) <= head,
-      "cos_sin_cache must be 2-D with an even width of at most head_size, but got ", cache.sizes());
-  const Tensor halves = looked_up(args);
+// Turns every head of the query and the key by its token's cosines and sines.
+op::Results embed_heads(const op::Args& args, Mode mode, const Tensor& halves) {
   const Tensor both =
       mode == Mode::kHalf ? halves.repeat({1, 1, 2}) : halves.repeat_interleave(2, 2);
-  const auto embed = [&](const Tensor& x) {
-    const Tensor heads = x.unflatten(1, {x.size(1) / head, head});
-    return embedded(mode, heads, both.narrow(1, 0, 1), both.narrow(1, 1, 1)).flatten(1);
+  const int64_t head = args.integer("head_size");
+  const auto embed = [&](const char* name) {
+    const Tensor& x = args.floats(name);
+    args.require(x.dim() >= 2 && x.size(0) == both.size(0) && x.size(-1) % head == 0, name,
+                 " must be [", both.size(0), " tokens, heads * ", head, "], but has the shape ",
+                 x.sizes());
+    const Tensor heads = x.unflatten(-1, {x.size(-1) / head, head}).flatten(1, -2);
+    return embedded(mode, heads, both.narrow(1, 0, 1), both.narrow(1, 1, 1)).reshape(x.sizes());
   };
-  return {embed(query), embed(key)};
+  return {embed("query"), embed("key")};
+}
+
+op::Results mrope(const op::Args& args) {
+  require_dtype_of(args, "query", {"key", "cos_sin_cache"});
+  of_rank(args, "query", 2);
+  of_rank(args, "key", 2);
+  return embed_heads(args, named_mode(args, /*has_quarter=*/false), looked_up(args));
+}
+
+op::Results rotary_embedding_in_place(const op::Args& args) {
+  require_dtype_of(args, "query", {"key"});
+  const Tensor& cache = checked_cache(args);
+  const Tensor positions = within(args, "positions", integers(args, "positions"), 0, cache.size(0));
+  const op::Results turned =
+      embed_heads(args, args.flag("is_neox_style") ? Mode::kHalf : Mode::kInterleave,
+                  cache.index_select(0, positions.flatten()).unflatten(1, {2, cache.size(1) / 2}));
+  args.tensor("query").copy_(turned[0].toTensor());
+  args.tensor("key").copy_(turned[1].toTensor());
+  return {};
 }
 
 const op::Kernels kInferenceRotaryKernels{
-    {"npu::npu_interleave_rope", interleave_rope,
-     [](const op::Args& args) { return op::Results{args.empty_like("x")}; }},
+    {"npu::npu_interleave_rope", interleave_rope, like_first},
     {"npu::npu_apply_rotary_pos_emb", apply_rotary_pos_emb, query_and_key_shapes},
     {"npu::npu_mrope", mrope, query_and_key_shapes},
+    {"atb::_npu_rotary_embedding", rotary_embedding_in_place, no_results},
 };
 
 }  // namespace
