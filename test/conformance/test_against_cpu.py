@@ -24,6 +24,10 @@ OTHER_DTYPES = {
 }
 
 
+# Row-major factors make some hosts' BLAS sum in another order, which their iterations magnify.
+TOLERANCES = {name: {"rtol": 1e-3, "atol": 1e-4} for name in ("svd_lowrank", "pca_lowrank")}
+
+
 @pytest.fixture(autouse=True)
 def expect_known_gaps(request):
     warnings.simplefilter("ignore")
@@ -32,7 +36,7 @@ def expect_known_gaps(request):
         request.applymarker(pytest.mark.xfail(strict=True, reason="see known_gaps.tsv"))
 
 
-def compare(actual, expected, exact_answer=None):
+def compare(actual, expected, exact_answer=None, **tolerances):
     """`exact_answer` lets a 16-bit result differ from the CPU's by being no less accurate."""
     for i, (got, wanted) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
         if not isinstance(wanted, torch.Tensor):
@@ -40,7 +44,7 @@ def compare(actual, expected, exact_answer=None):
             continue
         got = got.cpu()
         try:
-            assert_near(got, wanted, equal_nan=True)
+            assert_near(got, wanted, equal_nan=True, **tolerances)
         except AssertionError:
             if exact_answer is None or wanted.dtype not in (torch.float16, torch.bfloat16):
                 raise
@@ -77,7 +81,12 @@ def test_forward(op):
             if op.name in OTHER_DTYPES and isinstance(actual, tuple):
                 rest = zip(actual[1:], expected[1:], strict=True)
                 actual = (actual[0], *(got.cpu().to(wanted.dtype) for got, wanted in rest))
-            compare(actual, expected, lambda call=call: invoke(op, widened(on("cpu", op, call))))
+            compare(
+                actual,
+                expected,
+                lambda call=call: invoke(op, widened(on("cpu", op, call))),
+                **TOLERANCES.get(op.name, {}),
+            )
             compare(
                 tensors_in(device_call),
                 tensors_in(host_call),

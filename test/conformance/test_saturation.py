@@ -66,8 +66,10 @@ NEEDS_FINITE = ("linalg.", "svd", "pca_lowrank", "pinverse", "norm", "cholesky",
 # An overflow in a step makes their SVD fail on the CPU.
 MADE_VALID = {"linalg.pinv", "pca_lowrank", "svd_lowrank"}
 
-# The rest either return uninitialised memory or make sparse tensors.
+# These either return uninitialised memory or make sparse tensors.
 SKIPPED = {"to_sparse", *UNINITIALISED}
+# No chip has this op, and its second result is the CPU's private state.
+SKIPPED.add("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu")
 
 
 def make_extreme(call, dtype, finite):

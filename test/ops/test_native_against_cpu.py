@@ -178,7 +178,8 @@ def check_call(function, args, kwargs):
         isinstance(out := kwargs.get("out"), torch.Tensor) and out.dtype != args[0].dtype
     )
     # The CPU has no kernel for odd dtypes, but lets empty and 0-dim tensors of them through.
-    odd = args[0].dtype in ODD_DTYPES and not function.__name__.startswith("is")
+    odd = any(torch.is_tensor(x) and x.dtype in ODD_DTYPES for x in args)
+    odd &= not function.__name__.startswith("is")
     odd |= args[0].dtype == torch.bool and function.__name__.startswith("arg")
     odd |= function.__name__.startswith("clamp") and has_bound_beyond_dtype(*args)
     if not (odd or args[0].dtype == torch.float8_e5m2 or (len(args) == 1 and mismatched_out)):
