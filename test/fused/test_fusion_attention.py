@@ -121,6 +121,24 @@ def test_packed_sequences(triangle, softmax_layout):
     )
 
 
+@pytest.mark.parametrize(("mode", "aheads"), [(7, (2, 1)), (8, (1, 0))])
+def test_packed_sequences_with_one_cut_and_a_flat_bias(mode, aheads, triangle):
+    def expected(q, k, v, pse):
+        parts = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in (q, k, v))
+        dropped = torch.stack([ROW + ahead < COLUMN for ahead in aheads])[:, None]
+        out = formula(*parts, pse.view(2, HEADS, QUERIES, KEYS), dropped)[0]
+        return out.transpose(1, 2).flatten(0, 1)
+
+    options = {"atten_mask": triangle, "sparse_mode": mode, "next_tockens": -1}
+    options |= {"actual_seq_qlen": (5, 10), "actual_seq_kvlen": (7, 14)}
+    check_against(
+        expected,
+        lambda q, k, v, pse: attend(q, k, v, HEADS, "TND", pse, **options),
+        *(x.transpose(1, 2).flatten(0, 1) for x in qkv()),
+        torch.randn(2 * HEADS * QUERIES * KEYS),
+    )
+
+
 def test_packed_lengths_may_be_padded_or_short():
     x = torch.randn(5, 1, 8)
 
@@ -257,6 +275,15 @@ def test_backward_replays_the_dropout():
     assert not torch.equal(attend(q, k, v, HEADS, "BNSD", keep_prob=0.5)[0], weights)
 
 
+def test_the_dropout_mask_can_be_drawn_again():
+    q, k, v = (x.npu() for x in qkv())
+    out, *_, seed, offset, scores = attend(q, k, v, HEADS, "BNSD", keep_prob=0.75)
+    mask = torch_npu._npu_dropout_gen_mask(q, [scores], 0.25, seed, offset)
+    assert_same(attend(q, k, v, HEADS, "BNSD", keep_prob=0.75, dropout_mask=mask)[0], out)
+    with pytest.raises(RuntimeError, match="a bit for each of 280"):
+        attend(q, k, v, HEADS, "BNSD", keep_prob=0.75, dropout_mask=mask[:9])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -268,7 +295,7 @@ def test_backward_replays_the_dropout():
         ({"input_layout": "NSBD"}, "input_layout"),
         ({"keep_prob": 0}, "keep_prob"),
         ({"softmax_layout": "TND"}, "softmax_layout"),
-        ({"sparse_mode": 7}, "not simulated"),
+        ({"atten_mask": COLUMN > ROW, "sparse_mode": 7}, "needs the TND layout"),
         ({"sink": torch.zeros(3)}, "each of 4 heads"),
         ({"atten_mask": COLUMN > ROW, "sparse_mode": 5}, "needs a prefix"),
         ({"padding_mask": torch.zeros(1)}, "padding_mask is not simulated"),

@@ -1,6 +1,5 @@
 // npu_fusion_attention, in its three versions. As on the chip, the backward op rebuilds the
 // probabilities from the statistics that it is given.
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "npu/attention/problem.h"
@@ -39,16 +38,25 @@ Draw next_draw(c10::DeviceIndex card) {
   return draw;
 }
 
+// As on the chip, _npu_dropout_gen_mask draws the mask, so a caller can draw it again.
+Tensor drawn_bits(const op::Args& args, const AttentionProblem& problem, Draw draw) {
+  constexpr std::string_view kName = "npu::_npu_dropout_gen_mask";
+  static const op::Spec kMask(
+      op::find_op(c10::str(kName, ".Tensor")),
+      std::ranges::find(op::declarations(), kName, &op::Declaration::op)->kernel);
+  c10::Stack stack{problem.query, std::vector{problem.scores}, 1 - problem.keep_prob, draw.seed,
+                   draw.offset};
+  kMask.handle.schema().checkAndNormalizeInputs(stack);
+  return kMask.kernel(op::Args(kMask, stack, args.card))[0].toTensor();
+}
+
 // Undefined without dropout.
 Tensor kept_scores(const op::Args& args, const AttentionProblem& problem, Draw draw) {
-  const Tensor bits = tensor_among(args, {"dropout_mask"});
+  const Tensor given = tensor_among(args, {"dropout_mask"});
   if (problem.keep_prob >= 1) {
     return {};
   }
-  if (!bits.defined()) {
-    return at::empty({problem.scores}, at::kBool)
-        .bernoulli_(problem.keep_prob, runtime::host_generator(draw.seed, draw.offset));
-  }
+  const Tensor bits = given.defined() ? given : drawn_bits(args, problem, draw);
   args.require(bits.scalar_type() == at::kByte && bits.numel() * kBits >= problem.scores,
                "dropout_mask must be uint8, with a bit for each of ", problem.scores,
                " scores, but is ", bits.dtype(), " of ", bits.sizes());
@@ -173,7 +181,7 @@ op::Results fusion_backward(const op::Args& args) {
       problem.keys_of(sums["key_rope"], group).add_(grads.k.slice(3, size));
     }
     if (problem.has_bias()) {
-      const Tensor grad_pse = group.bias_of(sums["pse"]);
+      const Tensor grad_pse = problem.bias_of(sums["pse"], group);
       grad_pse.add_(grads.bias.sum_to_size(grad_pse.sizes()), problem.bias_factor());
     }
     if (problem.sink.defined()) {

@@ -14,6 +14,11 @@ constexpr int64_t kPrefix = 5;
 constexpr int64_t kCompressedPrefix = 6;
 constexpr int64_t kCompressedPrefixRows = 3072;
 
+// And those for packed sequences, of which the last or the first goes on in another card's call.
+// That one has a band, and the others are causal.
+constexpr int64_t kLastIsCut = 7;
+constexpr int64_t kFirstIsCut = 8;
+
 constexpr int64_t kAlibiRoot = 3;  // A value of pse_type.
 constexpr int64_t kCompressedPseRows = 1024;
 
@@ -65,7 +70,8 @@ AttentionProblem::AttentionProblem(const op::Args& args)
                "'");
   args.require(sparse_mode_ >= 0 && sparse_mode_ <= 8, "sparse_mode must be 0 to 8, but got ",
                sparse_mode_);
-  args.require_simulated(sparse_mode_ <= kCompressedPrefix, c10::str("sparse_mode=", sparse_mode_));
+  args.require(sparse_mode_ < kLastIsCut || layout_ == "TND" || !mask_.defined(),
+               "sparse_mode=", sparse_mode_, " needs the TND layout");
   args.require(pse_type_ >= 0 && pse_type_ <= kAlibiRoot, "pse_type must be 0 to 3, but got ",
                pse_type_);
   args.require(keep_prob > 0 && keep_prob <= 1, "keep_prob must be in (0, 1], but got ", keep_prob);
@@ -136,7 +142,13 @@ void AttentionProblem::check_pse() const {
         " of ", pse.sizes());
     return;
   }
-  args_.require_simulated(layout_ != "TND", "pse in the TND layout");
+  if (layout_ == "TND") {
+    args_.require_simulated(pse.dim() != 4, "a 4-D pse in the TND layout");
+    args_.require(pse.dim() == 1 && pse.numel() == scores,
+                  "in the TND layout, pse must be a vector with an item for each of ", scores,
+                  " scores, but has shape ", pse.sizes());
+    return;
+  }
   const int64_t queries = as_bsnd(query, layout_, heads_).size(1);
   const int64_t keys = as_bsnd(key, layout_, key_heads_).size(1);
   args_.require_simulated(
@@ -162,6 +174,11 @@ void AttentionProblem::list_groups() {
   args_.require(keys.size() == sequences_,
                 "actual_seq_qlen and actual_seq_kvlen must have one length");
   for (int64_t i = 0; i < sequences_; ++i) {
+    if (queries.length(i) > 0 && (sparse_mode_ == kLastIsCut || cut_sequence_ < 0)) {
+      cut_sequence_ = i;
+    }
+  }
+  for (int64_t i = 0; i < sequences_; ++i) {
     add_groups({i, 1}, queries.spans[i], keys.spans[i]);
   }
 }
@@ -170,7 +187,8 @@ void AttentionProblem::add_groups(Span sequences, Span queries, Span keys) {
   if (queries.length == 0 || keys.length == 0) {
     return;
   }
-  check_window(queries.length, keys.length);
+  const Window own = window(sequences.start, queries.length, keys.length);
+  check_window(own, queries.length, keys.length);
   const int64_t each = heads_ * queries.length * keys.length;
   const int64_t entries = std::max<int64_t>(kScoresPerStep / each, 1);
   for (int64_t entry = 0; entry < sequences.length; entry += entries) {
@@ -181,19 +199,28 @@ void AttentionProblem::add_groups(Span sequences, Span queries, Span keys) {
                         .keys = keys,
                         .rows = rows,
                         .sequences = {sequences.start + entry, batch.length},
-                        .first_score = scores});
+                        .first_score = scores,
+                        .window = own});
     }
     scores += batch.length * each;
   }
 }
 
-Window AttentionProblem::window(int64_t queries, int64_t keys) const {
-  // Without a mask, the chip ignores sparse_mode.
-  return Window::of_mode(mask_.defined() ? sparse_mode_ : kWholeMask, band_, queries, keys);
+bool AttentionProblem::has_prefix() const {
+  return sparse_mode_ == kPrefix || sparse_mode_ == kCompressedPrefix;
 }
 
-void AttentionProblem::check_window(int64_t queries, int64_t keys) {
-  const Window own = window(queries, keys);
+Window AttentionProblem::window(int64_t sequence, int64_t queries, int64_t keys) const {
+  int64_t mode = sparse_mode_;
+  if (mode >= kLastIsCut) {
+    const int64_t causal = mode == kFirstIsCut ? kCausalFromTopLeft : kCausalFromBottomRight;
+    mode = sequence == cut_sequence_ ? kBand : causal;
+  }
+  // Without a mask, the chip ignores sparse_mode.
+  return Window::of_mode(mask_.defined() ? mode : kWholeMask, band_, queries, keys);
+}
+
+void AttentionProblem::check_window(Window own, int64_t queries, int64_t keys) {
   rules::check(args_, "window",
                own.before + own.after >= 0 && -own.before < keys && -own.after < queries,
                "pre_tockens and next_tockens config error, there is no valid data block.");
@@ -208,9 +235,8 @@ void AttentionProblem::check_mask() const {
   args_.require(mask_.scalar_type() == at::kBool || mask_.scalar_type() == at::kByte,
                 "atten_mask must be bool or uint8, but got ", mask_.dtype());
   const auto is = [&](at::IntArrayRef shape) { return mask_.sizes() == shape; };
-  args_.require(sparse_mode_ < kPrefix || std::ssize(prefix_) == sequences_,
-                "sparse_mode=", sparse_mode_, " needs a prefix for each of ", sequences_,
-                " sequences, but got ", prefix_.size());
+  args_.require(!has_prefix() || std::ssize(prefix_) == sequences_, "sparse_mode=", sparse_mode_,
+                " needs a prefix for each of ", sequences_, " sequences, but got ", prefix_.size());
   if (sparse_mode_ >= kCausalFromTopLeft && sparse_mode_ != kPrefix) {
     const int64_t rows =
         sparse_mode_ == kCompressedPrefix ? kCompressedPrefixRows : kCompressedMaskSize;
@@ -242,9 +268,19 @@ Tensor AttentionProblem::keys_of(const Tensor& tensor, const Group& group) const
   return group.keys.of(group.batch.of(as_bsnd(tensor, layout_, key_heads_), 0), 1).transpose(1, 2);
 }
 
+Tensor AttentionProblem::scores_of(const Tensor& flat, const Group& group) const {
+  const std::array shape{group.batch.length, heads_, group.queries.length, group.keys.length};
+  return group.rows.of(flat.narrow(0, group.first_score, c10::multiply_integers(shape)).view(shape),
+                       2);
+}
+
+Tensor AttentionProblem::bias_of(const Tensor& tensor, const Group& group) const {
+  return layout_ == "TND" ? scores_of(tensor, group) : group.rows.of(group.batch.of(tensor, 0), 2);
+}
+
 Tensor AttentionProblem::statistic_of(const Tensor& statistic, const Group& group) const {
   if (layout_ != "TND") {
-    return group.bias_of(statistic);
+    return bias_of(statistic, group);
   }
   if (!softmax_layout_.empty()) {
     return queries_of(statistic, group);
@@ -264,8 +300,8 @@ Tensor AttentionProblem::hidden(const Group& group) const {
   if (sparse_mode_ == kWholeMask) {
     return given();
   }
-  Tensor outside = window(group.queries.length, keys).outside(mask_, group.rows, keys);
-  if (sparse_mode_ >= kPrefix) {
+  Tensor outside = group.window.outside(mask_, group.rows, keys);
+  if (has_prefix()) {
     outside = outside.repeat({group.sequences.length, 1, 1, 1});
     for (int64_t i = 0; i < group.sequences.length; ++i) {
       outside[i].slice(-1, 0, std::max<int64_t>(prefix_[group.sequences.start + i], 0)).zero_();
@@ -280,7 +316,7 @@ Tensor AttentionProblem::bias(const Group& group) const {
     return {};
   }
   if (has_bias()) {
-    return op::widened(group.bias_of(pse)).mul(bias_factor());
+    return op::widened(bias_of(pse, group)).mul(bias_factor());
   }
   const Tensor slopes = group.sequences.of(pse.detach().reshape({-1, heads_, 1, 1}), 0);
   return slopes.neg().mul(
@@ -300,10 +336,7 @@ Operands AttentionProblem::operands(const Group& group, const Tensor& kept) cons
     own.append_rope(queries_of(query_rope, group), keys_of(key_rope, group));
   }
   if (kept.defined()) {
-    const std::array shape{group.batch.length, heads_, group.queries.length, group.keys.length};
-    const Tensor flags =
-        kept.narrow(0, group.first_score, c10::multiply_integers(shape)).view(shape);
-    own.kept = group.rows.of(flags, 2).to(at::kFloat).div_(keep_prob);
+    own.kept = scores_of(kept, group).to(at::kFloat).div_(keep_prob);
   }
   return own;
 }

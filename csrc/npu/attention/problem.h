@@ -22,11 +22,7 @@ class AttentionProblem {
     Span rows;            // Counted from the first query.
     Span sequences;       // The same as `batch`, except in TND.
     int64_t first_score;  // Of its first sequence, among all the scores of the call.
-
-    // Of a tensor that broadcasts to the scores.
-    [[nodiscard]] Tensor bias_of(const Tensor& tensor) const {
-      return rows.of(batch.of(tensor, 0), 2);
-    }
+    Window window;
   };
 
   explicit AttentionProblem(const op::Args& args);
@@ -37,6 +33,9 @@ class AttentionProblem {
 
   // The group's rows of a contiguous softmax_max or softmax_sum, as [batch, heads, rows, 8].
   [[nodiscard]] Tensor statistic_of(const Tensor& statistic, const Group& group) const;
+
+  // The group's part of pse, or of its gradient.
+  [[nodiscard]] Tensor bias_of(const Tensor& tensor, const Group& group) const;
 
   // `kept` has a flag for each score of the call, or is undefined.
   [[nodiscard]] Operands operands(const Group& group, const Tensor& kept) const;
@@ -59,10 +58,12 @@ class AttentionProblem {
  private:
   static constexpr int64_t kAddThenScale = 1;  // A value of pse_type.
 
-  [[nodiscard]] Window window(int64_t queries, int64_t keys) const;
+  [[nodiscard]] bool has_prefix() const;
+  [[nodiscard]] Window window(int64_t sequence, int64_t queries, int64_t keys) const;
+  [[nodiscard]] Tensor scores_of(const Tensor& flat, const Group& group) const;
   [[nodiscard]] Tensor hidden(const Group& group) const;
   [[nodiscard]] Tensor bias(const Group& group) const;
-  void check_window(int64_t queries, int64_t keys);
+  void check_window(Window own, int64_t queries, int64_t keys);
   void check_shapes();
   void list_groups();
   void add_groups(Span sequences, Span queries, Span keys);
@@ -79,6 +80,7 @@ class AttentionProblem {
   Tensor mask_;
   int64_t sparse_mode_;
   Window band_;
+  int64_t cut_sequence_ = -1;
   std::vector<int64_t> prefix_;
   int64_t pse_type_;
   int64_t alibi_shift_ = 0;
