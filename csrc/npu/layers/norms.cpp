@@ -182,25 +182,25 @@ op::Results add_rms_norm_in_place(const op::Args& args) {
   return {results[1]};
 }
 
-// Inputs of two dtypes give fp32, and the statistics end in a single axis of 1.
+// Inputs of two dtypes give fp32.
+at::ScalarType dtype_of_sum(const op::Args& args) {
+  const Tensor& x1 = args.tensor("x1");
+  return x1.dtype() == args.tensor("x2").dtype() ? x1.scalar_type() : at::kFloat;
+}
+
 op::Results add_layer_norm_shapes(const op::Args& args) {
   const Tensor& x1 = args.tensor("x1");
-  const auto dtype = x1.dtype() == args.tensor("x2").dtype() ? x1.scalar_type() : at::kFloat;
-  auto rows = x1.sym_sizes().vec();
-  rows.resize(std::max<int64_t>(x1.dim() - args.tensor("gamma").dim(), 0));
-  rows.emplace_back(1);
-  return {x1.new_empty_symint(x1.sym_sizes(), dtype), x1.new_empty_symint(rows, at::kFloat),
-          x1.new_empty_symint(rows, at::kFloat), x1.new_empty_symint(x1.sym_sizes(), dtype)};
+  const auto whole = [&] { return x1.new_empty_symint(x1.sym_sizes(), dtype_of_sum(args)); };
+  return {whole(), empty_statistic(args, "x1"), empty_statistic(args, "x1"),
+          args.flag("additional_output") ? whole() : x1.new_empty({0})};
 }
 
 op::Results add_layer_norm(const op::Args& args) {
   const Tensor sum = sum_of_inputs(args);
   const Normalised norm = by_deviation(args, sum);
-  const op::Results shapes = add_layer_norm_shapes(args);
-  const at::ScalarType dtype = shapes[0].toTensor().scalar_type();
-  const at::IntArrayRef rows = shapes[1].toTensor().sizes();
-  return {norm.y.to(dtype), norm.mean.reshape(rows), norm.rstd.reshape(rows),
-          args.flag("additional_output") ? sum.to(dtype) : shapes[3].toTensor().zero_()};
+  return {norm.y.to(dtype_of_sum(args)), norm.mean, norm.rstd,
+          args.flag("additional_output") ? sum.to(dtype_of_sum(args))
+                                         : args.tensor("x1").new_empty({0})};
 }
 
 op::Results add_layer_norm_backward(const op::Args& args) {

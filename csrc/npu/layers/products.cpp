@@ -3,6 +3,7 @@
 #include <ATen/ops/gelu.h>
 
 #include "npu/arguments.h"
+#include "npu/quant/product.h"
 #include "op/registry.h"
 #include "rules/precision.h"
 #include "rules/refusal.h"
@@ -88,15 +89,11 @@ op::Results transposed_bmm_shapes(const op::Args& args) {
 }
 
 // The shape of left times right, whose batches broadcast.
-std::vector<c10::SymInt> product_shape(const op::Args& args, const Tensor& left,
-                                       const Tensor& right) {
-  args.require(left.dim() >= 2 && right.dim() >= 2 && left.sym_size(-1) == right.sym_size(-2),
-               "the operands must be [..., M, K] and [..., K, N], but are ", left.sym_sizes(),
-               " and ", right.sym_sizes());
-  auto shape = at::infer_size_symint(left.sym_sizes().slice(0, left.dim() - 2),
-                                     right.sym_sizes().slice(0, right.dim() - 2));
-  shape.insert(shape.end(), {left.sym_size(-2), right.sym_size(-1)});
-  return shape;
+std::vector<c10::SymInt> float_product_shape(const op::Args& args, const Tensor& left,
+                                             const Tensor& right) {
+  args.require(left.dim() >= 2 && right.dim() >= 2, "the operands must be matrices, but are ",
+               left.sym_sizes(), " and ", right.sym_sizes());
+  return quant::product_shape(args, {.stored = left}, {.stored = right});
 }
 
 // C += transposed x times weight: a weight's gradient, accumulated in fp32.
@@ -106,7 +103,7 @@ op::Results accumulate_product(const op::Args& args) {
   const Tensor left = args.tensor("x").mT();
   const Tensor& right = args.tensor("weight");
   const Tensor& sum =
-      args.shaped("C", C10_AS_INTARRAYREF_SLOW_ALLOC(product_shape(args, left, right)));
+      args.shaped("C", C10_AS_INTARRAYREF_SLOW_ALLOC(float_product_shape(args, left, right)));
   args.require(sum.scalar_type() == at::kFloat, "C must be float32, but got ", sum.dtype());
   sum.add_(rules::product(left, right));
   return {};
@@ -115,7 +112,7 @@ op::Results accumulate_product(const op::Args& args) {
 op::Results fused_matmul_shapes(const op::Args& args) {
   const Tensor& x1 = args.floats("x1");
   return {x1.new_empty_symint(
-      product_shape(args, x1, args.floats("x2")),
+      float_product_shape(args, x1, args.floats("x2")),
       args["fused_op_type"].toStringRef() == "16cast32" ? at::kFloat : x1.scalar_type())};
 }
 

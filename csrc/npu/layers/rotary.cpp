@@ -20,8 +20,11 @@ Mode mode_of(const op::Args& args) {
                ", but got '", name, "'");
   const auto mode = static_cast<Mode>(found - kNames.begin());
   rules::check(args, "half_only", mode == Mode::kHalf, "aclop only support rotary_mode with half.");
-  rules::check(args, "two_modes", mode <= Mode::kInterleave,
-               "The rotary_mode of npu_rotary_mul should be half or interleave.");
+  if (mode > Mode::kInterleave) {
+    const std::string message =
+        "The rotary_mode of npu_rotary_mul should be half or interleave, but got " + name + ".";
+    rules::check(args, "two_modes", /*holds=*/false, message.c_str());
+  }
   return mode;
 }
 

@@ -153,8 +153,7 @@ Tensor experts_by_score(const op::Args& args, const Tensor& scores) {
 }
 
 op::Results grouped_gate(const op::Args& args) {
-  of_rank(args, "x", 2);
-  const Tensor x = op::widened(args.floats("x"));
+  const Tensor x = op::widened(float_rows(args, "x"));
   rules::check(args, "most_experts", x.size(1) <= kMostExperts,
                "there may be at most 2048 experts.");
   const Tensor bias = wide_if_given(args, "bias", {x.size(1)});
@@ -183,8 +182,7 @@ op::Results grouped_gate_shapes(const op::Args& args) {
 }
 
 op::Results grouped_gate_backward(const op::Args& args) {
-  of_rank(args, "x_norm", 2);
-  const Tensor scores = op::widened(args.floats("x_norm"));
+  const Tensor scores = op::widened(float_rows(args, "x_norm"));
   const at::DimVector shape{scores.size(0), of_rank(args, "grad_y", 2).size(1)};
   const Tensor experts =
       within(args, "expertIdx", integers(args, "expertIdx", shape), 0, scores.size(1));
@@ -205,8 +203,7 @@ op::Results grouped_gate_backward_shapes(const op::Args& args) {
 }
 
 op::Results zero_other_groups(const op::Args& args) {
-  of_rank(args, "self", 2);
-  const Tensor& scores = args.floats("self");
+  const Tensor& scores = float_rows(args, "self");
   const Groups groups{.count = "group_num", .kept = "k", .summed = args.integer("n")};
   scores.copy_(in_best_groups(args, op::widened(scores), groups, 0));
   return {};
@@ -224,11 +221,10 @@ Tensor copies_of(const op::Args& args, const Tensor& experts) {
 }
 
 op::Results sigmoid_gate(const op::Args& args) {
-  of_rank(args, "x", 2);
   const auto activation = args["activation_type"].toOptional<std::string>();
   args.require(!activation || activation == "activation_sigmoid",
                "activation_type must be activation_sigmoid, but is ", activation.value_or(""));
-  const Tensor scores = op::widened(args.floats("x")).sigmoid();
+  const Tensor scores = op::widened(float_rows(args, "x")).sigmoid();
   const Tensor biased = scores.add(args.shaped("add_num", {scores.size(1)}));
   const Groups groups{.count = "group_num", .kept = "group_topk", .summed = args.integer("n")};
   const Tensor experts =

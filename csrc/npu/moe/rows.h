@@ -8,6 +8,11 @@
 
 namespace npu_sim::npu {
 
+inline const at::Tensor& float_rows(const op::Args& args, const char* name) {
+  of_rank(args, name, 2);
+  return args.floats(name);
+}
+
 inline at::Tensor count_to(int64_t end, const at::Tensor& like) {
   return at::arange(end, like.options().dtype(at::kLong));
 }

@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 
 from support.calls import places, randn
@@ -9,6 +11,10 @@ DIFFERENTIABLE = {
 OTHERS = {
     "npu_grouped_matmul.List": lambda n: ([randn(n, 8)], [randn(8, 4)]),
 }
+
+
+def routing(**options):
+    return (randn(3, 70).half(), places(6).view(3, 2)), {"expert_num": 6, **options}
 
 
 def routes():
@@ -49,6 +55,11 @@ SHAPES_ONLY = {
         False,
         [3, 4],
     ),
+    "npu_moe_init_routing": lambda: (randn(3, 4), places(6).view(3, 2), places(6).view(3, 2), 2),
+    "npu_moe_init_routing_v2": partial(routing, active_num=4, expert_tokens_num_type=2),
+    "npu_moe_init_routing_v2:padded": partial(routing, drop_pad_mode=1, expert_capacity=2),
+    "npu_moe_init_routing_quant": partial(routing, expert_tokens_num_mode=1),
+    "npu_moe_compute_expert_tokens": lambda: (places(3), 4),
     "npu_moe_re_routing": lambda: (randn(6, 4), places(4).view(2, 2)),
     "npu_moe_finalize_routing": lambda: (
         randn(6, 4),
@@ -59,4 +70,9 @@ SHAPES_ONLY = {
         places(6),
         None,
     ),
+    "npu_ffn": lambda: (randn(2, 3, 4).half(), randn(4, 5).half(), randn(5, 4).half(), "gelu"),
+}
+SHAPES_ONLY_950 = {
+    f"npu_moe_init_routing_v2:{mode}": partial(routing, quant_mode=mode)
+    for mode in (3, 5, 8, 9, 12, 13)
 }
