@@ -280,6 +280,15 @@ def test_swiglu_to_mx():
     assert_same(mx_values(stored[2:], scale[1:], 0), mx_rounded(y[2:], FP4, 0))
 
 
+def test_the_gradient_of_swiglu_to_mx():
+    x, grad = randn(5, 16).double().requires_grad_(), randn(5, 8)
+    (wanted,) = torch.autograd.grad(swiglu(x), x, grad.double())
+    name = "_npu_swiglu_backward_mx_quant_with_dual_axis"
+    results = run(name, x.detach().half(), grad, scale_alg=0, dst_type=FP4)
+    assert_same(mx_values(*results[:2]), mx_rounded(wanted.half(), FP4))
+    assert_same(mx_values(*results[2:], 0), mx_rounded(wanted.half(), FP4, 0))
+
+
 def test_gelu_quant():
     x, scale = randn(3, 8), 1 / scales(8)
     y = F.gelu(x.double()) * scale
@@ -337,4 +346,5 @@ def test_the_a2_has_no_narrow_floats():
             run("npu_dynamic_mx_quant", X)
         with pytest.raises(RuntimeError, match="hifloat8 is not supported"):
             run("npu_dynamic_quant", X, dst_type=HIF8)
+        assert torch_npu.npu_dynamic_mx_quant(X.to("meta"))[0].shape == (4, 4)
         assert run("npu_dequant_swiglu_quant", X, dst_type=E4M3)[0].dtype == torch.int8

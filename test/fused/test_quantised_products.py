@@ -26,7 +26,7 @@ from support.quantised import (
     spread,
 )
 
-on_a2, on_950 = on_chip("A2"), on_chip("950")
+on_a2, on_950, on_310p = on_chip("A2"), on_chip("950"), on_chip("310P3")
 HALF, FLOAT = {"output_dtype": torch.float16}, {"output_dtype": torch.float32}
 
 # Three experts, of which the second has no rows.
@@ -147,6 +147,27 @@ def test_transposed_batches(on_950):
     options = {"x1_scale": rows, "x2_scale": scale, "perm_x2": [0, 2, 1]}
     result = run("npu_transpose_quant_batchmatmul", x, weight, torch.bfloat16, **options)
     assert_rounded(result, torch.einsum("mbk,bnk->mbn", exact_x, exact))
+
+
+def test_a_scale_for_each_group(on_950):
+    x, weights = torch.randn(5, 8).to(E4M3), torch.randn(3, 8, 4).to(E4M3)
+    left, right = scales(2, 3, 1)
+    result = grouped(x, weights, scale=right, per_token_scale=left, **FLOAT)
+    assert_rounded(result, by_expert(x, weights) * (left * right)[EXPERTS])
+
+
+def test_summed_batches(on_a2):
+    x, weight, rows, scale = integers(2, 3, 8), integers(2, 8, 4), scales(2, 3), scales(4)
+    result = run("npu_quant_matmul_reduce_sum", x, weight, x1_scale=rows, x2_scale=scale.bfloat16())
+    assert_rounded(result, (x.double() @ weight.double() * scale * rows[..., None]).sum(0))
+
+
+def test_experts_that_quantise_their_input(on_310p):
+    codes, weights, scale = integers(5, 16).clamp(min=-127), integers(3, 16, 16), scales(3, 16)
+    codes[:, 0] = 127
+    x = (codes * 2.0 ** -torch.arange(5, 10)[:, None]).half()
+    result = run("npu_quant_grouped_matmul_dequant", x, weights, scale, COUNTS.cumsum(0))
+    assert_rounded(result, by_expert(x, weights.mT) * scale[EXPERTS])
 
 
 def test_matmul_gelu(on_a2):
@@ -291,6 +312,7 @@ BAD_CALLS = [
     ("scale must have", lambda: scaled(scale=SCALE[:, :3])),
     ("per_token_scale must have", lambda: scaled(per_token_scale=ROWS[:4])),
     ("bias must have", lambda: scaled(bias=SCALE[:, :3].int())),
+    ("number of experts", lambda: grouped(X, WEIGHTS[:0], scale=SCALE)),
     ("needs scale", lambda: scaled(scale=None)),
     ("act_type must", lambda: scaled(act_type=3)),
     ("not simulated", lambda: scaled(activation_input=ROWS)),

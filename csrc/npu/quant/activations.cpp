@@ -1,6 +1,8 @@
 // Activations and rotations whose result is quantised.
+#include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
 
 #include <cmath>
 
@@ -151,9 +153,8 @@ bool blocks_follow_groups(const op::Args& args, int64_t axis) {
   return args.tensor("group_index").defined() && at::maybe_wrap_dim(axis, rank) != rank - 1;
 }
 
-Quantized empty_gated_mx(const op::Args& args, int64_t axis) {
+Quantized empty_mx(const op::Args& args, const Shape& shape, int64_t axis) {
   const Tensor& x = args.tensor("x");
-  const Shape shape = gated_shape(args, option(args, "activate_dim", -1));
   return blocks_follow_groups(args, axis)
              ? Mx::of(args).empty_grouped(x, shape, args.tensor("group_index").sym_numel())
              : Mx::of(args).empty(x, shape, axis);
@@ -174,7 +175,8 @@ Quantized gated_mx(const op::Args& args, const Tensor& y, int64_t axis) {
 }
 
 op::Results swiglu_mx_shapes(const op::Args& args) {
-  return empty_gated_mx(args, args.integer("axis")).results();
+  return empty_mx(args, gated_shape(args, args.integer("activate_dim")), args.integer("axis"))
+      .results();
 }
 
 op::Results swiglu_mx(const op::Args& args) {
@@ -183,11 +185,30 @@ op::Results swiglu_mx(const op::Args& args) {
 }
 
 op::Results swiglu_dual_axis_shapes(const op::Args& args) {
-  return empty_gated_mx(args, -1).results(empty_gated_mx(args, -2));
+  const Shape shape = gated_shape(args, -1);
+  return empty_mx(args, shape, -1).results(empty_mx(args, shape, -2));
 }
 
 op::Results swiglu_dual_axis(const op::Args& args) {
   const Tensor y = rounded_gated(args);
+  return gated_mx(args, y, -1).results(gated_mx(args, y, -2));
+}
+
+op::Results swiglu_backward_shapes(const op::Args& args) {
+  const Shape shape = args.tensor("x").sym_sizes().vec();
+  return empty_mx(args, shape, -1).results(empty_mx(args, shape, -2));
+}
+
+op::Results swiglu_backward(const op::Args& args) {
+  const Shape shape = gated_shape(args, -1);
+  const Tensor grad = op::widened(args.shaped("y_grad", C10_AS_INTARRAYREF_SLOW(shape)));
+  std::vector<Tensor> halves = op::widened(args.floats("x")).tensor_split(2, -1);
+  Tensor& gate = halves[args.flag("activate_left") ? 0 : 1];
+  Tensor& other = halves[args.flag("activate_left") ? 1 : 0];
+  const Tensor gate_grad = at::silu_backward(grad.mul(other), gate);
+  other = at::silu(gate).mul_(grad);
+  gate = gate_grad;
+  const Tensor y = op::widened(args.like("x", at::cat(halves, -1)));
   return gated_mx(args, y, -1).results(gated_mx(args, y, -2));
 }
 
@@ -254,6 +275,7 @@ const op::Kernels kActivationsKernels{
     {"npu::npu_swiglu_quant", swiglu_quant, swiglu_quant_shapes},
     {"npu::npu_swiglu_mx_quant", swiglu_mx, swiglu_mx_shapes},
     {"npu::npu_swiglu_mx_quant_with_dual_axis", swiglu_dual_axis, swiglu_dual_axis_shapes},
+    {"npu::_npu_swiglu_backward_mx_quant_with_dual_axis", swiglu_backward, swiglu_backward_shapes},
     {"npu::npu_gelu_quant", gelu_quant, gelu_quant_shapes},
     {"npu::npu_kronecker_quant", kronecker, kronecker_shapes},
 };

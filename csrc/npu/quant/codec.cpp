@@ -234,7 +234,9 @@ std::optional<Codec> named_codec(const op::Args& args, std::string_view name) {
   if (codec == nullptr) {
     return std::nullopt;
   }
-  if (!codec->is_integer && !runtime::rules().chip.family->fp8) {
+  // Shapes are the same on every chip.
+  if (!codec->is_integer && !runtime::rules().chip.family->fp8 &&
+      !op::any_tensor(args.values, std::mem_fn(&Tensor::is_meta))) {
     rules::refuse(args.op.name, nullptr,
                   c10::str(args.short_name(), ": ", name, "=", codec->name, " is not supported."));
   }

@@ -138,8 +138,7 @@ Tensor Experts::product(const Factor& rows, int64_t expert, int64_t count) const
 
   // An expert with no rows is not worth decoding, and most have none when one token is served.
   if (rows.values.numel() == 0 && rows.values.size(-1) != 0) {
-    own(names_.offset, expert, count);
-    own("antiquant_offset", expert, count);
+    args.ignore({names_.offset, "antiquant_offset"});
     return rows.values.new_empty_symint(shape, scales_ ? at::kFloat : at::kInt);
   }
   const Tensor values = matrix.values();
@@ -168,23 +167,31 @@ Tensor Experts::product(const Factor& rows, int64_t expert, int64_t count) const
                         bias_first ? Addends{.to_sums = bias} : Addends::of_bias(bias));
 }
 
-Tensors Experts::by_rows(const Factor& rows, const std::vector<Group>& groups) const {
-  args_->require(rows.values.dim() == 2, "x must be 2-D to be split, but has the shape ",
-                 rows.values.sizes());
+Tensors Experts::by_rows(const std::vector<Group>& groups) const {
+  args_->require(xs_[0].dim() == 2, "x must be 2-D to be split, but has the shape ",
+                 xs_[0].sizes());
+  const int64_t count = std::ssize(groups);
+  const Tensors scales = tensors_of(*args_, names_.x_scale);
+  // Narrow floats may have one scale for each group, in the place of one for each row.
+  const bool has_group_scales = scales.size() == 1 && !is_mx(scales[0]) && x().codec &&
+                                !x().codec->is_integer && scales[0].numel() == count &&
+                                scales[0].dim() > 0 && scales[0].size(0) != xs_[0].size(0);
+  const Factor rows = has_group_scales ? Factor{x().values()} : scaled_x();
   Tensors products;
   for (const Group& group : groups) {
-    const Tensor scale = rows.scale.defined() && rows.scale.size(0) != 1
-                             ? rows.scale.narrow(0, group.start, group.size)
-                             : rows.scale;
-    products.push_back(product({rows.values.narrow(0, group.start, group.size), scale},
-                               group.expert, std::ssize(groups)));
+    Factor own_rows{rows.values.narrow(0, group.start, group.size), rows.scale};
+    if (has_group_scales) {
+      own_rows.scale = scales[0].reshape({count, 1, 1})[group.expert].to(at::kFloat);
+    } else if (rows.scale.defined() && rows.scale.size(0) != 1) {
+      own_rows.scale = rows.scale.narrow(0, group.start, group.size);
+    }
+    products.push_back(product(own_rows, group.expert, count));
   }
   return products;
 }
 
 Tensor Experts::joined_rows(const std::vector<Group>& groups) const {
-  const Factor rows = scaled_x();
-  return padded(at::cat(by_rows(rows, groups)), 0, rows.values.size(0));
+  return padded(at::cat(by_rows(groups)), 0, x().shape()[0].expect_int());
 }
 
 Tensors Experts::by_sums(const Tensor& left) const {

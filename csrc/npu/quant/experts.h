@@ -49,10 +49,10 @@ class Experts {
   // The x of this index, and the x_scale of that index.
   [[nodiscard]] Factor scaled_x(size_t index = 0) const;
 
-  // A product for each group of the rows.
-  [[nodiscard]] Tensors by_rows(const Factor& rows, const std::vector<Group>& groups) const;
+  // A product for each group of the rows of the only x.
+  [[nodiscard]] Tensors by_rows(const std::vector<Group>& groups) const;
 
-  // Those of the only x as one matrix, with zeros in the rows past the groups.
+  // Those as one matrix, with zeros in the rows past the groups.
   [[nodiscard]] Tensor joined_rows(const std::vector<Group>& groups) const;
 
   // A product for each group of the places that are summed over, as for a weight's gradient.

@@ -1,4 +1,4 @@
-// npu_grouped_matmul, and the ops that fuse it with a step before or after.
+// npu_grouped_matmul, and the ops that add its results to a weight's gradient.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
@@ -52,13 +52,22 @@ struct Plan {
   at::ScalarType dtype = at::kFloat;
 };
 
-void check_limits(const op::Args& args, const Plan& plan, bool is_quantised) {
+void check_limits(const op::Args& args, const Plan& plan, const std::optional<Codec>& codec) {
+  const bool is_quantised = codec.has_value();
   const bool lists_groups = args.op.handle.schema().overload_name() == "List";
   rules::check(args, "group_type", lists_groups || !args["group_type"].isNone(),
                "Requires manual passing group_type, current is None.");
   const at::ScalarType dtype = plan.xs[0].scalar_type();
   args.require(is_quantised || plan.dtype == dtype,
                "without quantisation, output_dtype must be the dtype of x");
+  args.require(plan.dtype != at::kInt || (codec && codec->is_integer),
+               "only integers have an int32 product");
+  const int64_t stacked = plan.weights[0].dim() == 3 ? plan.weights[0].size(0) : 1;
+  const std::string count_message =
+      c10::str("weight[0].size(0), the number of experts, must be in the range [1, 1024], but got ",
+               stacked, ".");
+  rules::check(args, "experts", lists_groups || (stacked >= 1 && stacked <= 1024),
+               count_message.c_str());
   const auto suits = [&](const Tensor& bias) {
     return is_quantised || bias.scalar_type() == (dtype == at::kBFloat16 ? at::kFloat : dtype);
   };
@@ -103,8 +112,7 @@ Tensors grouped_products(const op::Args& args, const Plan& plan, const Experts& 
     return experts.by_sums(experts.x().values());
   }
   if (plan.splits) {
-    const Factor rows = experts.scaled_x();
-    return experts.by_rows(rows, groups_of(args, rows.values.size(0)));
+    return experts.by_rows(groups_of(args, experts.x().shape()[0].expect_int()));
   }
   Tensors products;
   if (plan.deals_columns()) {
@@ -126,7 +134,7 @@ op::Results grouped_matmul(const op::Args& args) {
   args.ignore({"group_list_type", "tuning_config", "scale_dtype", "per_token_scale_dtype"});
   const Plan plan(args);
   const Experts experts(args, kGroupedNames, /*scales=*/plan.dtype != at::kInt);
-  check_limits(args, plan, experts.x().codec.has_value());
+  check_limits(args, plan, experts.x().codec);
   Tensors products = grouped_products(args, plan, experts);
   for (Tensor& product : products) {
     product = store(product.new_empty(product.sizes(), plan.dtype), activated(args, product));
@@ -192,118 +200,12 @@ Tensor quantised_weight_gradients(const op::Args& args) {
   return at::stack(experts.by_sums(experts.x().values()));
 }
 
-// A grouped product, swiglu, and quantisation by rows or to an MX format.
-struct GatedExperts {
-  explicit GatedExperts(const op::Args& args)
-      : is_first_form(!has_argument(args, "quant_mode")),
-        experts(args, {.bias = is_first_form ? "bias" : "weight_assist_matrix"}),
-        shape({of_rank(args, "x", 2).sym_size(0), experts.weight().shape().back()}),
-        to_mx(option(args, "quant_mode", 0) == 2),
-        codec(kInt8) {
-    args.require(shape[1] % 2 == 0, "the weight must have an even number of columns, but has ",
-                 shape[1]);
-    shape[1] /= 2;
-    args.require(to_mx || option(args, "quant_mode", 0) == 0, "quant_mode must be 0 or 2");
-    if (!is_first_form) {
-      codec = to_mx ? target(args, "quant_dtype", {kE4M3, kE5M2, kE2M1, kE1M2})
-                    : target(args, "quant_dtype", {kInt8, kE4M3, kE5M2, kHiFloat8});
-    }
-  }
-
-  // Unlike other ops, this one gives MX results PyTorch's dtypes for them.
-  [[nodiscard]] op::Results results(const Quantized& y) const {
-    if (is_first_form) {
-      return {y.values, y.scale, y.scale.new_zeros({})};
-    }
-    return {codec == kE2M1 ? y.values.view(kFloat4) : y.values,
-            to_mx ? y.scale.view(at::kFloat8_e8m0fnu) : y.scale};
-  }
-
-  bool is_first_form;
-  Experts experts;
-  Shape shape;
-  bool to_mx;
-  Codec codec;
-};
-
-op::Results gated_experts_shapes(const op::Args& args) {
-  const GatedExperts call(args);
-  const Tensor& x = args.tensor("x");
-  return call.results(call.to_mx ? Mx{call.codec}.empty(x, call.shape)
-                                 : empty_rows(x, call.shape, call.codec));
-}
-
-op::Results gated_experts(const op::Args& args) {
-  // The scales' shapes and dtypes say all that these do.
-  args.ignore(
-      {"dequant_mode", "dequant_dtype", "weight_scale_dtype", "x_scale_dtype", "tuning_config"});
-  const GatedExperts call(args);
-  const std::vector<Group> groups = groups_of(args, call.shape[0].expect_int());
-  const Tensors halves = call.experts.joined_rows(groups).tensor_split(2, -1);
-  const Tensor y = at::silu(halves[0]).mul_(halves[1]);
-  if (!call.is_first_form && args.tensor("smooth_scale").defined()) {
-    std::vector<int64_t> sizes(groups.size());
-    std::ranges::transform(groups, sizes.begin(), &Group::size);
-    y.mul_(by_group(args, "smooth_scale", y, sizes));
-  }
-  return call.results(call.to_mx ? Mx{call.codec}.quantized(y) : quantized_rows(y, call.codec));
-}
-
-constexpr ExpertNames kRoutingNames{.x_scale = "pertoken_scale",
-                                    .weight = "w",
-                                    .weight_dtype = "w_dtype",
-                                    .weight_scale = "scale",
-                                    .bias = "bias",
-                                    .offset = "offset"};
-
-op::Results routed_experts_shapes(const op::Args& args) {
-  const Tensor& x = of_rank(args, "x", 2);
-  of_rank(args, "w", 3);
-  const int64_t tokens = integer_in(args, "output_bs", 0, INT32_MAX);
-  const at::ScalarType dtype = args.dtype("dtype").value_or(at::kFloat);
-  args.require(dtype == at::kFloat || dtype == at::kBFloat16,
-               "The dtype should be float32 or bfloat16");
-  return {x.new_empty_symint(
-      {tokens != 0 ? tokens : x.sym_size(0), Experts(args, kRoutingNames).weight().shape().back()},
-      dtype)};
-}
-
-// Each row of the product is weighted, and added to the token that it came from.
-op::Results routed_experts(const op::Args& args) {
-  args.ignore({"tuning_config", "scale_dtype", "pertoken_scale_dtype"});
-  const Tensor result = routed_experts_shapes(args)[0].toTensor();
-  integer_in(args, "group_list_type", 0, 1);
-  const int64_t count = args.tensor("x").size(0);
-  const std::vector<Group> groups = groups_of(args, count);
-  const int64_t used = groups.back().start + groups.back().size;
-  const Tensor rows = Experts(args, kRoutingNames).joined_rows(groups).to(at::kFloat);
-  const Tensor weights = along(args, "logit", rows, 0);
-  const Tensor tokens = integers(args, "row_index", {count}).narrow(0, 0, used);
-  const Tensor total = rows.new_zeros(result.sizes());
-  total.index_add_(0, within(args, "row_index", tokens, 0, result.size(0)),
-                   (weights.defined() ? rows.mul_(weights) : rows).narrow(0, 0, used));
-
-  const int64_t first = option(args, "shared_input_offset", 0);
-  const double weight = args["shared_input_weight"].toOptional<double>().value_or(1);
-  if (const Tensor shared = args.wide("shared_input"); shared.defined()) {
-    args.require(shared.dim() == 2 && shared.size(1) == result.size(1) && first >= 0 &&
-                     first <= result.size(0) - shared.size(0),
-                 "shared_input of ", shared.sizes(), " from row ", first,
-                 " does not fit the result of ", result.sizes());
-    total.narrow(0, first, shared.size(0)).add_(shared, weight);
-  }
-  return {result.copy_(total)};
-}
-
 const op::Kernels kGroupedMatmulKernels{
     {"npu::npu_grouped_matmul", grouped_matmul, grouped_shapes},
     {"npu::npu_grouped_matmul_add", accumulating<weight_gradients, false>, like_first},
     {"npu::npu_grouped_matmul_add_", accumulating<weight_gradients, true>, first_itself},
     {"npu::npu_add_quant_gmm", accumulating<quantised_weight_gradients, false>, like_first},
     {"npu::npu_add_quant_gmm_", accumulating<quantised_weight_gradients, true>, first_itself},
-    {"npu::npu_grouped_matmul_swiglu_quant", gated_experts, gated_experts_shapes},
-    {"npu::npu_grouped_matmul_swiglu_quant_v2", gated_experts, gated_experts_shapes},
-    {"npu::npu_grouped_matmul_finalize_routing", routed_experts, routed_experts_shapes},
 };
 
 }  // namespace

@@ -197,6 +197,23 @@ op::Results matmul_gelu(const op::Args& args) {
   return {result.copy_(at::gelu(values, form == "gelu_erf" ? "none" : "tanh"))};
 }
 
+op::Results summed_batches_shapes(const op::Args& args) {
+  const Tensor& x = of_rank(args, "x1", 3);
+  of_rank(args, "x2", 3);
+  const Shape shape = ScaledPair(args).shape;
+  return {x.new_empty_symint({shape[1], shape[2]}, at::kBFloat16)};
+}
+
+op::Results summed_batches(const op::Args& args) {
+  const Tensor result = summed_batches_shapes(args)[0].toTensor();
+  const ScaledPair pair(args);
+  const Tensor left = pair.left.values();
+  const Tensor rows = op::widened(args.shaped("x1_scale", left.sizes().slice(0, 2)));
+  const Tensor products = scaled_product({left, rows.unsqueeze(-1)},
+                                         factor(args, pair.right, "x2_scale", Side::kRight));
+  return {result.copy_(products.sum(0))};
+}
+
 Operand quantised_weight(const op::Args& args) {
   return Operand::of(args, args.tensor("weight"), "weight_dtype");
 }
@@ -317,6 +334,7 @@ const op::Kernels kMatmulKernels{
     {"npu::npu_add_quant_matmul", accumulating<pair_product, false>, like_first},
     {"npu::npu_add_quant_matmul_", accumulating<pair_product, true>, first_itself},
     {"npu::npu_quant_matmul_gelu", matmul_gelu, matmul_gelu_shapes},
+    {"npu::npu_quant_matmul_reduce_sum", summed_batches, summed_batches_shapes},
     {"npu::npu_weight_quant_batchmatmul", weight_quant, weight_quant_shapes},
     {"npu::npu_dual_level_quant_matmul", dual_level_matmul, dual_level_matmul_shapes},
     {"npu::npu_transpose_quant_batchmatmul", transposed_matmul, transposed_matmul_shapes},

@@ -39,7 +39,8 @@ struct Normalised {
                  "gamma's shape ", gamma.sizes(), " must be the end of the input's ", sum.sizes());
     at::DimVector shape(sum.sizes());
     std::fill(shape.begin() + first, shape.end(), 1);
-    rstd = sum.square().flatten(first).mean(-1).add_(args.real("epsilon")).rsqrt_().reshape(shape);
+    const Tensor mean = sum.square().flatten(first).mean(-1).to(at::kDouble);
+    rstd = mean.add_(args.real("epsilon")).rsqrt_().to(at::kFloat).reshape(shape);
     y = affine(sum.mul(rstd), gamma, like_gamma(args, "beta", gamma), /*divides=*/false);
   }
 

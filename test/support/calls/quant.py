@@ -37,6 +37,10 @@ SHAPES_ONLY = {
     "npu_convert_weight_to_int4pack": lambda: (int8(3, 16).int(),),
     "npu_quant_matmul:int4": lambda: (int8(3, 2).int(), int8(4, 2).int().T, randn(4)),
     "npu_quant_matmul_gelu": lambda: (int8(3, 8), int8(8, 4), randn(3), randn(4)),
+    "npu_quant_matmul_reduce_sum": lambda: (
+        (int8(2, 3, 8), int8(2, 8, 4)),
+        {"x1_scale": randn(2, 3), "x2_scale": randn(4)},
+    ),
     "npu_weight_quant_batchmatmul": lambda: (half(3, 8), int8(8, 2).int(), half(16)),
     "npu_grouped_matmul:int4": lambda: (
         ([half(3, 8)], [int8(2, 8, 2).int()]),
@@ -81,11 +85,12 @@ SHAPES_ONLY_950 = {
     "npu_transpose_quant_batchmatmul": lambda: (fp8(3, 2, 8), fp8(2, 8, 4), torch.float16),
     "npu_grouped_matmul_swiglu_quant_v2": lambda: (
         (fp8(3, 8), [fp8(2, 8, 4)], [raw(2, 1, 4, 2)], raw(3, 1, 2), ends()),
-        {"quant_mode": 2, "quant_dtype": FP4},
+        {"dequant_mode": 2, "quant_mode": 2, "quant_dtype": FP4},
     ),
     "npu_rms_norm_quant_v2": lambda: (half(3, 8), half(8), randn(8)),
     "npu_rms_norm_dynamic_mx_quant": lambda: (half(3, 8), half(8)),
     "npu_add_rms_norm_dynamic_mx_quant": lambda: (half(3, 8), half(3, 8), half(8)),
+    "_npu_swiglu_backward_mx_quant_with_dual_axis": lambda: (half(3, 8), half(3, 4)),
     "npu_swiglu_mx_quant": lambda: (half(3, 8),),
     "npu_swiglu_mx_quant_with_dual_axis": lambda: ((half(3, 8),), {"group_index": ends()}),
 }
