@@ -78,6 +78,16 @@ def test_int8_by_int4(on_a2):
     assert_rounded(grouped(x, stored, offset=offset, **options), by_expert(x, shifted) * rows)
 
 
+def test_a_weight_in_fractal_nz(on_950):
+    x, weight, scale = integers(3, 32), integers(32, 32), scales(32).half()
+    tiled, sums = torch_npu.npu_format_cast(weight.npu(), 29), x.double() @ weight.double()
+    assert torch_npu.get_npu_format(tiled) == 29
+    result = torch_npu.npu_quant_matmul(x.npu(), tiled, scale.float().npu(), **HALF)
+    assert_rounded(result.cpu(), sums * scale)
+    result = torch_npu.npu_weight_quant_batchmatmul(x.half().npu(), tiled, scale.npu())
+    assert_rounded(result.cpu(), x.double() @ (weight * scale).double())
+
+
 def test_long_integer_sums_are_exact(on_a2):
     x = torch.full((1, 2001), 127, dtype=torch.int8)
     sums = run("npu_quant_matmul", x, x.T, scales(1), output_dtype=torch.int32)

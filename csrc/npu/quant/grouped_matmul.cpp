@@ -5,6 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "npu/arguments.h"
+#include "npu/layers/formulas.h"
 #include "npu/quant/experts.h"
 #include "op/registry.h"
 #include "rules/refusal.h"
@@ -90,7 +91,6 @@ void check_limits(const op::Args& args, const Plan& plan, const std::optional<Co
 }
 
 Tensor activated(const op::Args& args, const Tensor& x) {
-  constexpr double kFastGeluSlope = 1.702;
   const int64_t type = option(args, "act_type", 0);
   switch (type) {
     case 0:
@@ -100,7 +100,7 @@ Tensor activated(const op::Args& args, const Tensor& x) {
     case 2:
       return at::gelu(x, "tanh");
     case 4:
-      return x.mul(kFastGeluSlope).sigmoid_().mul_(x);
+      return swish(x, kFastGeluSlope);
     default:
       args.require(type == 5, "act_type must be 0, 1, 2, 4 or 5, but got ", type);
       return at::silu(x);

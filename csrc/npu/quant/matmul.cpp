@@ -86,9 +86,12 @@ op::Results quant_matmul_shapes(const op::Args& args) {
 
 bool transposed_alike(const Tensor& x, const Tensor& scale) {
   const int64_t first = is_mx(scale) && scale.dim() > 2 ? -3 : -2;
-  const bool is_thin =
-      std::min({x.size(-2), x.size(-1), scale.size(first), scale.size(first + 1)}) == 1;
-  return is_thin || is_transposed(x) == is_transposed(scale, first);
+  // A single value, or for MX a single row or column, counts as either.
+  const auto is_thin = [&](const Tensor& tensor, int64_t axis) {
+    const auto sides = {tensor.size(axis), tensor.size(axis + 1)};
+    return (is_mx(scale) ? std::min(sides) : std::max(sides)) == 1;
+  };
+  return is_thin(x, -2) || is_thin(scale, first) || is_transposed(x) == is_transposed(scale, first);
 }
 
 void check_quant_matmul(const op::Args& args, const Operand& left, const Operand& right,
