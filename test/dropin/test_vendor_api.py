@@ -260,3 +260,24 @@ def test_another_process_shares_a_tensor(tmp_path):
                 reductions.reduce_tensor(torch_npu.npu_format_cast(x.half(), 29))
     """
     run(write(tmp_path / "share.py", script), env={"NPU_SIM_DEVICES": "2"})
+
+
+def test_the_sharded_scaler_steps_a_fused_optimizer_only_when_lenient(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    weight = nn.Parameter(npu([1], torch.float32))
+    optimizer = torch.optim.Adam([weight], lr=0.5, fused=True)
+    torch.distributed.init_process_group(
+        "hccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        scaler = ShardedGradScaler()
+        scaler.scale(weight.sum()).backward()
+        with pytest.raises(TypeError, match="ShardedGradScaler cannot step a fused optimizer"):
+            scaler.step(optimizer)
+        with use_chip("Ascend950", strict=False):
+            scaler.step(optimizer)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert weight.item() == pytest.approx(0.5)

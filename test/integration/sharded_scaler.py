@@ -72,8 +72,9 @@ def by_hand(offload, fused):
 for chip in ("Ascend910B3", "Ascend910A"):
     with torch_npu_sim.use_chip(chip):
         with_accelerate()
-        for options in itertools.product((False, True), repeat=2):
-            by_hand(*options)
+    for offload, fused in itertools.product((False, True), repeat=2):
+        with torch_npu_sim.use_chip(chip, strict=not fused):
+            by_hand(offload, fused)
 torch.distributed.barrier()
 # The exit of a process group is not under test.
 sys.stderr.flush()

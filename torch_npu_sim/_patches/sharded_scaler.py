@@ -12,6 +12,7 @@ from torch.amp.grad_scaler import OptState
 
 from torch_npu_sim import _C
 from torch_npu_sim._patches.on_import import on_import
+from torch_npu_sim.npu.amp import check_takes_scaler
 from torch_npu_sim.npu.devices import is_available
 
 
@@ -32,10 +33,14 @@ def _patch_class(module: ModuleType) -> None:
         device = self._scale.device
         if device.type == "npu" and _C.take_overflow_flag(device.index):
             next(iter(found.values())).fill_(1)
-        return found
+        # Fused Adam subtracts these from its step counts, which have no dimensions.
+        return {where: flag.view(()) for where, flag in found.items()}
 
     @functools.wraps(stock_step)
     def step(self: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._enabled and self._device == "npu":
+            # The class's step, since accelerate wraps the object's in one that takes anything.
+            check_takes_scaler(optimizer, type(optimizer).step, "ShardedGradScaler")
         # The ranks agree on an overflow in unscale_, which a fused optimizer would bypass.
         if self._enabled and self._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
             self.unscale_(optimizer)

@@ -36,15 +36,17 @@ class autocast(torch.autocast):
         super().__init__("npu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
 
 
-def _check_takes_scaler(optimizer: torch.optim.Optimizer) -> None:
-    """torch_npu's scaler knows only the old way of handing itself to a fused optimizer."""
+def check_takes_scaler(optimizer: torch.optim.Optimizer, step: Any, scaler: str) -> None:
+    """torch_npu's scalers know only the old way of handing themselves to a fused optimizer."""
+    if not (getattr(optimizer, "_step_supports_amp_scaling", False) and _C.rules().strict):
+        return
     try:
-        inspect.signature(optimizer.step).bind_partial(grad_scaler=None)
+        inspect.signature(step).bind_partial(grad_scaler=None)
     except TypeError:
         raise TypeError(
             f"{type(optimizer).__name__}.step() got an unexpected keyword argument 'grad_scaler'\n"
-            "As on a card, torch.npu.amp.GradScaler cannot step a fused optimizer. Pass "
-            'fused=False, or use torch.amp.GradScaler("npu").'
+            f"As on a card, {scaler} cannot step a fused optimizer. Pass fused=False, which is "
+            'optim="adamw_torch" in transformers. Without FSDP, torch.amp.GradScaler("npu") works.'
         ) from None
 
 
@@ -156,9 +158,8 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: found_inf.fill_(self._overflowed)}
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        takes_scale = self._enabled and getattr(optimizer, "_step_supports_amp_scaling", False)
-        if takes_scale and _C.rules().strict:
-            _check_takes_scaler(optimizer)
+        if self._enabled:
+            check_takes_scaler(optimizer, optimizer.step, "torch.npu.amp.GradScaler")
         result = super().step(optimizer, *args, **kwargs)
         if self._overflowed:
             print("Gradient overflow. Skipping step")
