@@ -360,6 +360,19 @@ def test_stft_backward(dtype, shape, normalized, return_complex):
     assert_near(found.cpu(), expected if x.dim() == 2 else expected[None, None])
 
 
+@pytest.mark.parametrize("length", [5, 6])
+def test_fft_backward(length):
+    x = torch.randn(length, 2, 3, dtype=torch.double, requires_grad=True)
+    spectrum = torch.fft.rfftn(x, dim=(2, 0), norm="ortho")
+    y = torch.fft.irfftn(spectrum, (3, length), dim=(2, 0))
+    grad = torch.randn(y.shape)
+    spectrum_grad, x_grad = torch.autograd.grad(y, (spectrum, x), grad.double())
+    found = torch.ops.npu.fft_c2r_backward(grad.npu(), [2, 0], 2)
+    assert_near(found.cpu(), spectrum_grad.cfloat())
+    found = torch.ops.npu.fft_r2c_backward(spectrum_grad.cfloat().npu(), [-1, 0], 1, True, length)
+    assert_near(found, x_grad.float())
+
+
 def labels(*values):
     return npu(values, torch.long)
 
@@ -407,6 +420,8 @@ def labels(*values):
             "h_post shape",
         ),
         (lambda: torch.ops.npu.repeat_interleave_backward_int(ones(3), ones(2), 2), r"shape \[4\]"),
+        (lambda: torch.ops.npu.fft_c2r_backward(ones(4), [], 0), "must not be empty"),
+        (lambda: torch.ops.npu.fft_r2c_backward(ones(4), [0], 0, True, 6), "must be complex"),
         (lambda: torch.ops.npu.stft_backward(ones(3, 2, 2), ones(8), 4), r"shape \[3, 5, 2\]"),
     ],
 )

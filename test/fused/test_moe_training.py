@@ -58,10 +58,26 @@ def test_gating_top_k(dtype, sigmoid, renorm, mode):
     )
     exact, grad = x.double().requires_grad_(), torch.randn(5, 3)
     assert_near((experts, scores), (gate(exact)[1].int(), gate(exact)[2].float()))
-    assert_near(
-        torch_npu.npu_moe_gating_top_k_backward(scores, grad.npu(), experts, **scoring),
-        torch.autograd.grad(gate(exact)[0], exact, grad.double())[0].float(),
-    )
+    backward = torch_npu.npu_moe_gating_top_k_backward
+    expected = torch.autograd.grad(gate(exact)[0], exact, grad.double())[0]
+    with use_chip("Ascend910B3" if sigmoid else "Ascend950"):
+        assert_near(backward(scores, grad.npu(), experts, **scoring), expected.float())
+    if not sigmoid:
+        with pytest.raises(RuntimeError, match="norm_type must be 1"):
+            backward(scores, grad.npu(), experts, **scoring)
+
+
+@pytest.mark.parametrize(("norm_type", "renorm"), [(2, 0), (3, 0), (3, 1)])
+def test_newer_scores(norm_type, renorm):
+    def formula(x):
+        chosen = (x.exp().log1p().sqrt() if norm_type == 2 else x.sigmoid()).topk(2).values
+        return chosen / (chosen.sum(1, True) if norm_type == 2 or renorm else 1)
+
+    def gate(x):
+        return torch_npu.npu_moe_gating_top_k(x, 2, norm_type=norm_type, renorm=renorm)
+
+    with use_chip("Ascend950"):
+        check_against(formula, gate, torch.randn(3, 8))
 
 
 def test_gating_by_token_id():
@@ -207,7 +223,7 @@ def test_routing_map_without_probs():
         ("gating_top_k", lambda: (ones(2, 6), 2), {"group_count": 4}, "must divide the 6"),
         ("gating_top_k", lambda: (ones(2, 6), 4), {"group_count": 2}, "k must be from 1 to 3"),
         ("gating_top_k", lambda: (ones(1, 2050), 1), {}, "at most 2048"),
-        ("gating_top_k", lambda: (ones(2, 6), 2), {"norm_type": 2}, "not simulated"),
+        ("gating_top_k", lambda: (ones(2, 6), 2), {"norm_type": 3}, "norm_type must be 0, 1 or"),
         ("gating_top_k_backward", lambda: (ones(1, 2), ones(1, 1), ints([[2]])), {}, "holds 2"),
         (
             "token_permute_grad_v2",

@@ -1,4 +1,7 @@
-// The backward ops that torch_npu has of its own for PyTorch's stft and repeat_interleave.
+// The backward ops that torch_npu has of its own for PyTorch's FFTs and repeat_interleave.
+#include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/_fft_c2c.h>
+#include <ATen/ops/_fft_r2c.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/fft_ifft.h>
@@ -14,7 +17,10 @@ namespace {
 using at::Tensor;
 
 op::Results unrepeated_shapes(const op::Args& args) {
-  return {args.tensor("grad").new_empty_symint(args.tensor("input").sym_sizes())};
+  const Tensor& grad = args.tensor("grad");
+  const bool is_whole = c10::isIntegralType(grad.scalar_type(), /*includeBool=*/true);
+  return {grad.new_empty_symint(args.tensor("input").sym_sizes(),
+                                is_whole ? at::kLong : grad.scalar_type())};
 }
 
 op::Results unrepeated(const op::Args& args) {
@@ -22,7 +28,8 @@ op::Results unrepeated(const op::Args& args) {
   const auto given = args["dim"].toOptional<int64_t>();
   at::DimVector shape = given ? at::DimVector(input.sizes()) : at::DimVector{input.numel()};
   const int64_t dim = at::maybe_wrap_dim(given.value_or(0), std::ssize(shape), false);
-  const Tensor grad = op::widened(args.floats("grad"));
+  const Tensor result = unrepeated_shapes(args)[0].toTensor();
+  const Tensor grad = op::widened(args.tensor("grad").to(result.scalar_type()));
   const Tensor sums = grad.new_zeros(shape);
   const Tensor repeats = args["repeats"].isTensor()
                              ? integers(args, "repeats").flatten()
@@ -31,9 +38,65 @@ op::Results unrepeated(const op::Args& args) {
                shape[dim], " elements, but has ", repeats.numel());
   const Tensor counts = within(args, "repeats", repeats, 0, INT32_MAX).expand({shape[dim]});
   shape[dim] = counts.sum().item<int64_t>();
-  const Tensor each = op::widened(args.shaped("grad", shape));
+  args.require(grad.sizes() == at::IntArrayRef(shape), "grad must have the shape ",
+               at::IntArrayRef(shape), ", but has ", grad.sizes());
   const Tensor sources = at::arange(counts.numel(), counts.options()).repeat_interleave(counts, 0);
-  return {args.like("grad", sums.index_add_(dim, sources, each).view(input.sizes()))};
+  return {result.copy_(sums.index_add_(dim, sources, grad).view(input.sizes()))};
+}
+
+// The axes of a transform. A one-sided one halves the last.
+std::vector<int64_t> transformed_axes(const op::Args& args) {
+  std::vector<int64_t> axes = args["dim"].toIntVector();
+  args.require(!axes.empty(), "dim must not be empty");
+  at::maybe_wrap_dims(axes, args.tensor("grad").dim(), /*wrap_scalars=*/false);
+  at::dim_list_to_bitset(axes, args.tensor("grad").dim());  // Raises if an axis repeats.
+  return axes;
+}
+
+op::Results signal_grad_shapes(const op::Args& args) {
+  const Tensor& grad = args.tensor("grad");
+  args.require(grad.is_complex(), "grad must be complex, but got ", grad.dtype());
+  auto shape = grad.sym_sizes().vec();
+  c10::SymInt& length = shape[transformed_axes(args).back()];
+  length = args.flag("onesided") ? length.max(args.integer("last_dim_size")) : length;
+  return {grad.new_empty_symint(shape, c10::toRealValueType(grad.scalar_type()))};
+}
+
+// The backward of a transform from real to complex.
+op::Results signal_grad(const op::Args& args) {
+  const Tensor result = signal_grad_shapes(args)[0].toTensor();
+  if (result.numel() == 0) {
+    return {result};
+  }
+  const Tensor& grad = args.tensor("grad");
+  const std::vector<int64_t> axes = transformed_axes(args);
+  const Tensor both_sides = result.new_zeros(result.sizes(), at::kComplexDouble);
+  both_sides.narrow(axes.back(), 0, grad.size(axes.back())).copy_(grad);
+  return {result.copy_(at::real(
+      at::_fft_c2c(both_sides, axes, integer_in(args, "normalization", 0, 2), /*forward=*/false)))};
+}
+
+op::Results half_spectrum_grad_shapes(const op::Args& args) {
+  const Tensor& grad = args.tensor("grad");
+  args.require(grad.is_floating_point(), "grad must hold real floats, but got ", grad.dtype());
+  auto shape = grad.sym_sizes().vec();
+  c10::SymInt& length = shape[transformed_axes(args).back()];
+  length = length / 2 + 1;
+  return {grad.new_empty_symint(shape, c10::toComplexType(grad.scalar_type()))};
+}
+
+// The backward of one from complex to real. Frequencies with a mirror image count twice.
+op::Results half_spectrum_grad(const op::Args& args) {
+  const Tensor result = half_spectrum_grad_shapes(args)[0].toTensor();
+  const Tensor& grad = args.tensor("grad");
+  if (grad.numel() == 0) {
+    return {result.zero_()};
+  }
+  const std::vector<int64_t> axes = transformed_axes(args);
+  const Tensor spectrum = at::_fft_r2c(grad.to(at::kDouble), axes,
+                                       integer_in(args, "normalization", 0, 2), /*onesided=*/true);
+  spectrum.narrow(axes.back(), 1, grad.size(axes.back()) - spectrum.size(axes.back())).mul_(2);
+  return {result.copy_(spectrum)};
 }
 
 bool has_complex_frames(const op::Args& args) {
@@ -106,6 +169,8 @@ op::Results stft_backward(const op::Args& args) {
 const op::Kernels kAtenGradientsKernels{
     {"npu::repeat_interleave_backward_int", unrepeated, unrepeated_shapes},
     {"npu::repeat_interleave_backward_tensor", unrepeated, unrepeated_shapes},
+    {"npu::fft_r2c_backward", signal_grad, signal_grad_shapes},
+    {"npu::fft_c2r_backward", half_spectrum_grad, half_spectrum_grad_shapes},
     {"npu::stft_backward", stft_backward, stft_backward_shapes},
 };
 

@@ -1,4 +1,5 @@
 // The gates of a mixture of experts: each token's best experts, and their weights.
+#include <ATen/ops/softplus.h>
 #include <c10/util/accumulate.h>
 
 #include "npu/layers/formulas.h"
@@ -115,20 +116,28 @@ op::Results softmax_gate_v2(const op::Args& args) {
 
 // How npu_moe_gating_top_k turns logits into weights.
 struct Scoring {
+  // In the order of norm_type.
+  enum class Norm : uint8_t { kSoftmax, kSigmoidShares, kRootSoftplusShares, kSigmoid };
+
   explicit Scoring(const op::Args& args)
-      : sigmoid(args.integer("norm_type") == 1),
-        shares(integer_in(args, "renorm", 0, 1) == 1 || sigmoid),
+      : norm(static_cast<Norm>(integer_in(args, "norm_type", 0, 3))),
+        shares(integer_in(args, "renorm", 0, 1) == 1 || norm == Norm::kSigmoidShares ||
+               norm == Norm::kRootSoftplusShares),
         factor(args.real("routed_scaling_factor")),
-        epsilon(args.real("eps")) {
-    args.require_simulated(args.integer("norm_type") != 2, "norm_type=2");
-    integer_in(args, "norm_type", 0, 1);
+        epsilon(args.real("eps")) {}
+
+  [[nodiscard]] Tensor scores(const Tensor& x) const {
+    if (norm == Norm::kRootSoftplusShares) {
+      return at::softplus(x).sqrt();
+    }
+    return norm == Norm::kSoftmax ? x.softmax(1) : x.sigmoid();
   }
 
   [[nodiscard]] Tensor total(const Tensor& chosen) const {
     return chosen.sum(1, /*keepdim=*/true).add(epsilon);
   }
 
-  bool sigmoid;
+  Norm norm;
   bool shares;  // The chosen scores are divided by their sum.
   double factor;
   double epsilon;
@@ -165,7 +174,12 @@ op::Results grouped_gate(const op::Args& args) {
                "input_ids and tid2eid must be both provided or both omitted");
   args.ignore({"out_flag"});
   const Scoring scoring(args);
-  const Tensor scores = scoring.sigmoid ? x.sigmoid() : x.softmax(1);
+  rules::check(
+      args, "norm_types",
+      scoring.norm != Scoring::Norm::kSigmoid &&
+          (scoring.norm != Scoring::Norm::kRootSoftplusShares || args.integer("group_count") == 1),
+      "norm_type must be 0, 1 or, with group_count=1, 2.");
+  const Tensor scores = scoring.scores(x);
   const Tensor experts = hashed
                              ? experts_by_token_id(args, scores)
                              : experts_by_score(args, bias.defined() ? scores.add(bias) : scores);
@@ -187,6 +201,9 @@ op::Results grouped_gate_backward(const op::Args& args) {
   const Tensor experts =
       within(args, "expertIdx", integers(args, "expertIdx", shape), 0, scores.size(1));
   const Scoring scoring(args);
+  args.require(scoring.norm != Scoring::Norm::kRootSoftplusShares, "norm_type=2 has no backward");
+  rules::check(args, "sigmoid_only", scoring.norm == Scoring::Norm::kSigmoidShares,
+               "norm_type must be 1.");
   const Tensor grad = op::widened(args.shaped("grad_y", shape)).mul(scoring.factor);
   if (scoring.shares) {
     const Tensor chosen = scores.gather(1, experts);
@@ -194,8 +211,9 @@ op::Results grouped_gate_backward(const op::Args& args) {
     grad.sub_(grad.mul(chosen).sum(1, /*keepdim=*/true).div_(total)).div_(total);
   }
   const Tensor spread = scores.new_zeros(scores.sizes()).scatter_add_(1, experts, grad);
-  return {args.like("grad_y", scoring.sigmoid ? spread.mul_(scores).mul_(scores.neg().add_(1))
-                                              : softmax_slope(scores, spread))};
+  return {args.like("grad_y", scoring.norm == Scoring::Norm::kSoftmax
+                                  ? softmax_slope(scores, spread)
+                                  : spread.mul_(scores).mul_(scores.neg().add_(1)))};
 }
 
 op::Results grouped_gate_backward_shapes(const op::Args& args) {

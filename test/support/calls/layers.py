@@ -87,6 +87,8 @@ SHAPES_ONLY = {
     "npu_mhc_post_backward": lambda: (half(3, 2, 4), *layer_output()),
     "repeat_interleave_backward_int": lambda: (half(12), half(2, 3), 2),
     "repeat_interleave_backward_tensor": lambda: (half(3, 2), half(3, 2), places(3), 0),
+    "fft_r2c_backward": lambda: (torch.view_as_complex(randn(3, 4, 2)), [0], 0, True, 5),
+    "fft_c2r_backward": lambda: (randn(5, 4), [1, 0], 0),
     "stft_backward": lambda: (randn(3, 5, 2), randn(8), 4),
 }
 SHAPES_ONLY_950 = {

@@ -23,7 +23,10 @@ def routes():
 
 SHAPES_ONLY = {
     "npu_moe_gating_top_k": lambda: (randn(3, 8).half(), 2),
-    "npu_moe_gating_top_k_backward": lambda: (randn(3, 8), randn(3, 2), places(6).view(3, 2)),
+    "npu_moe_gating_top_k_backward": lambda: (
+        (randn(3, 8), randn(3, 2), places(6).view(3, 2)),
+        {"norm_type": 1},
+    ),
     "npu_moe_gating_top_k_softmax_v2": lambda: ((randn(3, 8),), {"k": 2, "output_softmax": True}),
     "npu_fused_add_topk_div": lambda: (randn(3, 8), randn(8)),
     "npu_moe_token_permute_grad": lambda: (*randn(2, 3, 4), places(3), places(3)),
