@@ -142,6 +142,10 @@ def test_ring_mla_adds_a_prefix_to_a_causal_start():
     torch.testing.assert_close(out.cpu().double(), exact, rtol=0, atol=3e-3)
     assert_rounded(lse, exact_lse[..., 0].T)
 
+    # With more keys than queries, the vendor's reference starts the triangle at the top left.
+    out = ring(slice(8), [[3], [8]], mask_type="mask_type_triu", calc_type="calc_type_first_ring")
+    assert_rounded(out[0], attention(q, k, v, hidden=later(8, 8)[:3])[0])
+
 
 @pytest.mark.parametrize(
     ("options", "message"),

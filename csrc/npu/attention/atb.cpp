@@ -94,7 +94,8 @@ struct Call {
   void apply_mask(Operands& block, Span rows, int64_t i, Span queries) const {
     const int64_t keys = block.k.size(2);
     if (mask_kind >= Mask::kCausal && mask_kind <= Mask::kCausalAlibiRoot) {
-      block.hidden = Window::causal(queries.length, keys).outside(query, rows, keys);
+      block.hidden =
+          Window::of_mode(causal_mode, {}, queries.length, keys).outside(query, rows, keys);
       if (mask.defined()) {
         block.bias = mask.mul(distances(query, rows, keys, keys - queries.length,
                                         mask_kind == Mask::kCausalAlibiRoot));
@@ -175,6 +176,7 @@ struct Call {
   Tensor query_scales;  // For int8.
   Tensor mask;
   Mask mask_kind = Mask::kNone;
+  int64_t causal_mode = kCausalFromBottomRight;
 };
 
 Mask numbered_mask(const op::Args& args, Mask otherwise, Mask first, Mask last) {
@@ -335,6 +337,7 @@ op::Results ring(const op::Args& args) {
   call.take_mask(choice(args, "mask_type", {"no_mask", "mask_type_triu"}) == "no_mask"
                      ? Mask::kNone
                      : Mask::kCausal);
+  call.causal_mode = kCausalFromTopLeft;
   const Tensor& given = args.tensor("seqlen");
   args.require(given.dim() == 1 || (given.dim() == 2 && given.size(0) == 2),
                "seqlen must be [B] or [2, B], but has shape ", given.sizes());

@@ -44,7 +44,6 @@ struct Window {
   int64_t before;
   int64_t after;
 
-  static Window causal(int64_t queries, int64_t keys) { return {queries + keys, keys - queries}; }
   static Window of_mode(int64_t sparse_mode, Window band, int64_t queries, int64_t keys);
 
   [[nodiscard]] bool has_empty_rows(int64_t queries, int64_t keys) const {
