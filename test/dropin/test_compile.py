@@ -65,6 +65,13 @@ def test_only_graphs_on_the_host_reach_inductor():
             torch.compile(lambda x: x + 1)(torch.ones(1))
 
 
+@needs_torch("2.13")
+def test_code_is_never_generated_for_the_device():
+    program = torch.export.export(torch.nn.Softmax(0), (npu([1, 2]),))
+    with pytest.raises(RuntimeError, match="as AOTInductor does, is not simulated"):
+        torch._inductor.aoti_compile_and_package(program)
+
+
 def test_queries_are_constants_until_their_answers_change():
     @torch.compile(fullgraph=True)
     def describe(x):

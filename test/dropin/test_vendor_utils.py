@@ -77,10 +77,10 @@ def test_snapshots_have_the_cards_totals(tmp_path):
 
 def test_names_that_only_import():
     from torch_npu import _inductor  # noqa: F401
-    from torch_npu.npu.memory import MemPool, NPUPluggableAllocator
+    from torch_npu.npu.memory import MemPool, NPUPluggableAllocator, use_mem_pool
     from torch_npu.profiler import dynamic_profile
 
-    for use in (MemPool, NPUPluggableAllocator, lambda: dynamic_profile.step()):
+    for use in (MemPool, NPUPluggableAllocator, use_mem_pool, lambda: dynamic_profile.step()):
         with pytest.raises((AttributeError, NotImplementedError), match="not simulated"):
             use()
 

@@ -119,6 +119,8 @@ def host_empty_cache() -> None:
 
 NPUPluggableAllocator = importable_only("torch.npu.NPUPluggableAllocator")
 MemPool = importable_only("torch.npu.MemPool")
+change_current_allocator = importable_only("torch.npu.change_current_allocator")
+use_mem_pool = importable_only("torch.npu.use_mem_pool")
 
 _raw_blocks: dict[int, torch.UntypedStorage] = {}
 

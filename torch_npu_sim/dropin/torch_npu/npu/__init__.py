@@ -40,6 +40,7 @@ from torch_npu_sim.npu.memory import (
     NPUPluggableAllocator,
     caching_allocator_alloc,
     caching_allocator_delete,
+    change_current_allocator,
     empty_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
@@ -59,6 +60,7 @@ from torch_npu_sim.npu.memory import (
     reset_max_memory_cached,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
+    use_mem_pool,
 )
 from torch_npu_sim.npu.options import (
     CubeMathType,
