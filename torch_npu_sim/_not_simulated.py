@@ -11,7 +11,7 @@ def missing_attribute(module: str, name: str) -> AttributeError:
 
 
 def importable_only(name: str) -> type:
-    """For a class or function that libraries import at their top, and use only for an optional feature."""
+    """For a class or function that libraries always import, but use only on request."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(_MESSAGE.format(name))
