@@ -76,10 +76,17 @@ struct NpuOp : torch::autograd::Function<NpuOp> {
       op->handle.callBoxed(stack);
     }
     BackwardCall call(*op, arguments, *stack);
-    std::vector<bool> given;
+    // For each tensor given, which of the backward op's results is its gradient. The vendor's have
+    // none for selectors.
+    const bool skips_selectors = call.op.schema().name().starts_with("npu::");
+    std::vector<int64_t> given;
+    int64_t next = 0;
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (op->arguments[i].kind == op::Spec::Kind::kTensor) {
-        given.push_back(is_tensor(arguments[i]));
+        const int64_t result = skips_selectors && op->arguments[i].selector ? -1 : next++;
+        if (is_tensor(arguments[i])) {
+          given.push_back(result);
+        }
       }
     }
     context->save_for_backward(take_tensors(call.stack));
@@ -122,13 +129,10 @@ struct NpuOp : torch::autograd::Function<NpuOp> {
     }
     op::find_op(call[0].toStringRef()).callBoxed(stack);
     const variable_list all = stack[0].isTensor() ? take_tensors(stack) : stack[0].toTensorVector();
-    const c10::List<bool> given = call[3].toBoolList();
     variable_list wanted;
-    for (size_t i = 0; i < given.size(); ++i) {
-      if (given[i]) {
-        wanted.push_back(i < all.size() && context->needs_input_grad(wanted.size()) ? all[i]
-                                                                                    : Tensor());
-      }
+    for (const int64_t result : call[3].toIntVector()) {
+      const bool exists = result >= 0 && result < std::ssize(all);
+      wanted.push_back(exists && context->needs_input_grad(wanted.size()) ? all[result] : Tensor());
     }
     wanted.resize(wanted.size() + 2);  // `op` and `stack` have none.
     return wanted;

@@ -238,6 +238,20 @@ def test_rope_and_sink():
     assert_near(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
+def test_autograd_reaches_rope_and_sink():
+    def actual(q, k, v, query_rope, key_rope, sink):
+        extras = {"query_rope": query_rope, "key_rope": key_rope, "sink": sink}
+        return torch_npu.npu_fusion_attention_v2(q, k, v, HEADS, "BNSD", **extras)
+
+    check_against(with_rope_and_sink, actual, *qkv(), *qkv()[:2], torch.randn(HEADS))
+    check_against(
+        lambda q, k, v, sink: with_rope_and_sink(q, k, v, q[..., :0], k[..., :0], sink),
+        lambda q, k, v, sink: attend(q, k, v, HEADS, "BNSD", sink=sink),
+        *qkv(),
+        torch.randn(HEADS),
+    )
+
+
 def test_the_third_version_takes_lengths_in_tensors():
     def actual(*tensors):
         lengths = dict.fromkeys(("actual_seq_qlen", "actual_seq_kvlen"), torch.tensor([3, 6]))
