@@ -30,6 +30,7 @@ constexpr size_t kAny = SIZE_MAX;
 constexpr auto kVocabulary = std::to_array<Word>({
     {"kernel", 0, kAny}, {"falls_back", 0, 1}, {"computes_on_cpu", 1, kAny},
     {"whole", 0}, {"steps", 0}, {"nested", 0}, {"no_kernel", 0}, {"raw", 0}, {"any_device", 0},
+    {"any_format", 0},
     {"autocast", 1}, {"cube", 3, kAny}, {"widens", 1}, {"promotes", 0}, {"casts", 3, kAny},
     {"keeps_wide", 1, kAny}, {"keeps_strides", 0},
     {"moves", 0}, {"selects", 0}, {"pointwise", 0}, {"saves_state", 0}, {"computes_if", 1},

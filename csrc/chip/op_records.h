@@ -14,6 +14,7 @@ namespace npu_sim::chip {
 // clang-format off
 enum class Fact : uint8_t {
   kKernel, kFallsBack, kComputesOnCpu, kWhole, kSteps, kNested, kNoKernel, kRaw, kAnyDevice,
+  kAnyFormat,
   kAutocast, kCube, kWidens, kPromotes, kCasts, kKeepsWide, kKeepsStrides,
   kMoves, kSelects, kPointwise, kSavesState, kComputesIf, kSkipsIf, kNoDropout,
   kSelectors, kOnHost, kReads, kOverwrites, kUpdates, kUpdatesIf, kWritesOnly, kAddend,

@@ -247,7 +247,7 @@ op::Results dispatch(const Args& args) {
       args.integer("expert_token_nums_type") == 1 ? counts.sum(1) : counts.sum(1).cumsum(0);
   results[4] = counts.flatten().cumsum(0).to(at::kInt);
   if (const Tensor& scales = args.tensor("expert_scales"); scales.defined()) {
-    const Tensor own = args.shaped("expert_scales", args.tensor("expert_ids").sizes());
+    const Tensor& own = args.shaped("expert_scales", args.tensor("expert_ids").sizes());
     results[6] = group.gather(padded(own.to(at::kFloat), routes.tokens, 0))
                      .flatten()
                      .index_select(0, routes.order)

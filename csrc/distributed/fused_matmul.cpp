@@ -10,14 +10,10 @@ namespace {
 using at::Tensor;
 using op::Args;
 
-// Each of the two most used ops has a later form, for fp8 and fp4.
-struct Form {
-  const char* result_dtype;
-  int64_t most_ranks;
-  bool has_dtype_numbers;
-};
-constexpr Form kBase{"output_dtype", 32, false};
-constexpr Form kQuantised{"y_dtype", 64, true};
+// Each of the two most used ops has a later form, for fp8 and fp4, which returns one more result.
+bool is_later_form(const Args& args) {
+  return args.short_name().find("_quant_") != std::string_view::npos;
+}
 
 const Tensor& with_rank(const Args& args, const char* name, int64_t rank) {
   const Tensor& found = args.tensor(name);
@@ -61,8 +57,9 @@ Tensor product(const Args& args, const Tensor& left) {
 
 c10::IValue number_of(at::ScalarType dtype) { return static_cast<int64_t>(dtype); }
 
-at::ScalarType result_dtype(const Args& args, const Form& form) {
-  const std::optional<at::ScalarType> asked = args.dtype(form.result_dtype);
+at::ScalarType result_dtype(const Args& args) {
+  const std::optional<at::ScalarType> asked =
+      args.dtype(is_later_form(args) ? "y_dtype" : "output_dtype");
   const Tensor& scale = args.tensor("x2_scale");
   if (!scale.defined()) {
     return args.tensor("input").scalar_type();
@@ -78,9 +75,8 @@ c10::IValue as_vector(const Tensor& scale, int64_t unit_axis) {
   return scale.dim() == 2 && scale.size(unit_axis) == 1 ? scale.flatten() : scale;
 }
 
-Tensor scaled_product(const Args& args, const Form& form, const Tensor& left,
-                      const Tensor& left_scale) {
-  const at::ScalarType dtype = result_dtype(args, form);
+Tensor scaled_product(const Args& args, const Tensor& left, const Tensor& left_scale) {
+  const at::ScalarType dtype = result_dtype(args);
   const std::optional<std::string> mode = args["comm_mode"].toOptional<std::string>();
   args.ignore({"comm_turn"});  // It tunes the overlap of the two steps.
   if (!args.tensor("x2_scale").defined()) {
@@ -89,9 +85,9 @@ Tensor scaled_product(const Args& args, const Form& form, const Tensor& left,
   }
   std::unordered_map<std::string, c10::IValue> options{{"bias", args["bias"]},
                                                        {"output_dtype", number_of(dtype)}};
-  const bool by_blocks = form.has_dtype_numbers && !args["group_sizes"].isNone();
+  const bool by_blocks = is_later_form(args) && !args["group_sizes"].isNone();
   options["pertoken_scale"] = by_blocks ? c10::IValue(left_scale) : as_vector(left_scale, 1);
-  if (form.has_dtype_numbers) {
+  if (is_later_form(args)) {
     options.insert({{"x1_dtype", args["x1_dtype"]},
                     {"x2_dtype", args["x2_dtype"]},
                     {"pertoken_scale_dtype", args["x1_scale_dtype"]},
@@ -105,56 +101,51 @@ Tensor scaled_product(const Args& args, const Form& form, const Tensor& left,
   return call_op("npu::npu_quant_matmul", {left, args["x2"], scale}, options)[0].toTensor();
 }
 
-template <const Form& kForm>
-op::Results with_amax(op::Results results) {
-  if (kForm.has_dtype_numbers) {
+op::Results with_amax(const Args& args, op::Results results) {
+  if (is_later_form(args)) {
     results.emplace_back(Tensor());
   }
   return results;
 }
 
-template <const Form& kForm>
 op::Results gather_shapes(const Args& args) {
   const Tensor& left = with_rank(args, "input", 2);
   check_inner(args, left.sym_size(1));
-  const c10::SymInt rows = left.sym_size(0) * world_size(args, kForm.most_ranks);
-  return with_amax<kForm>(
-      {left.new_empty_symint({rows, args.tensor("x2").sym_size(1)}, result_dtype(args, kForm)),
-       args.flag("gather_output") ? left.new_empty_symint({rows, left.sym_size(1)})
-                                  : left.new_empty({0})});
+  const c10::SymInt rows = left.sym_size(0) * world_size(args, is_later_form(args) ? 64 : 32);
+  return with_amax(
+      args, {left.new_empty_symint({rows, args.tensor("x2").sym_size(1)}, result_dtype(args)),
+             args.flag("gather_output") ? left.new_empty_symint({rows, left.sym_size(1)})
+                                        : left.new_empty({0})});
 }
 
-template <const Form& kForm>
 op::Results gather_matmul(const Args& args) {
-  op::Results results = gather_shapes<kForm>(args);
+  op::Results results = gather_shapes(args);
   const Group group(args, "hcom", "world_size");
   const Tensor left = group.gather(args.tensor("input"));
   const Tensor& scale = args.tensor("x1_scale");
   const bool has_rows = scale.defined() && scale.dim() >= 2;
-  results[0] = scaled_product(args, kForm, left, has_rows ? group.gather(scale) : scale);
+  results[0] = scaled_product(args, left, has_rows ? group.gather(scale) : scale);
   if (args.flag("gather_output")) {
     results[1] = left;
   }
   return results;
 }
 
-template <const Form& kForm>
 op::Results scatter_shapes(const Args& args) {
   const Tensor& left = with_rank(args, "input", 2);
   check_inner(args, left.sym_size(1));
   check_sum(args);
-  const int64_t ranks = world_size(args, kForm.most_ranks);
-  return with_amax<kForm>({left.new_empty_symint(
-      {share_of(args, left.sym_size(0), ranks, "The M-axis"), args.tensor("x2").sym_size(1)},
-      result_dtype(args, kForm))});
+  const int64_t ranks = world_size(args, is_later_form(args) ? 64 : 32);
+  return with_amax(args,
+                   {left.new_empty_symint({share_of(args, left.sym_size(0), ranks, "The M-axis"),
+                                           args.tensor("x2").sym_size(1)},
+                                          result_dtype(args))});
 }
 
-template <const Form& kForm>
 op::Results matmul_scatter(const Args& args) {
-  op::Results results = scatter_shapes<kForm>(args);
+  op::Results results = scatter_shapes(args);
   const Group group(args, "hcom", "world_size");
-  results[0] =
-      group.sum_share(scaled_product(args, kForm, args.tensor("input"), args.tensor("x1_scale")));
+  results[0] = group.sum_share(scaled_product(args, args.tensor("input"), args.tensor("x1_scale")));
   return results;
 }
 
@@ -246,10 +237,10 @@ op::Results exchange_then_matmul(const Args& args) {
 }
 
 const op::Kernels kFusedMatmulKernels{
-    {"npu::npu_all_gather_base_mm", gather_matmul<kBase>, gather_shapes<kBase>},
-    {"npu::npu_all_gather_quant_mm", gather_matmul<kQuantised>, gather_shapes<kQuantised>},
-    {"npu::npu_mm_reduce_scatter_base", matmul_scatter<kBase>, scatter_shapes<kBase>},
-    {"npu::npu_quant_mm_reduce_scatter", matmul_scatter<kQuantised>, scatter_shapes<kQuantised>},
+    {"npu::npu_all_gather_base_mm", gather_matmul, gather_shapes},
+    {"npu::npu_all_gather_quant_mm", gather_matmul, gather_shapes},
+    {"npu::npu_mm_reduce_scatter_base", matmul_scatter, scatter_shapes},
+    {"npu::npu_quant_mm_reduce_scatter", matmul_scatter, scatter_shapes},
     {"npu::npu_mm_all_reduce_base", matmul_reduce, reduce_shapes},
     {"npu::npu_matmul_all_to_all", matmul_then_exchange, then_exchange_shapes},
     {"npu::npu_all_to_all_matmul", exchange_then_matmul, exchange_first_shapes},

@@ -78,11 +78,11 @@ void remember_group(const c10::intrusive_ptr<Hccl>& group) {
 
 c10::intrusive_ptr<Hccl> find_group(c10::DeviceIndex card, const std::string& name) {
   std::unique_lock lock(runtime::fork_safe_mutex<Hccl>());
-  const auto groups = all_groups();
+  const std::vector groups(all_groups().rbegin(), all_groups().rend());
   lock.unlock();
   // The newest first: a destroyed group that Python still holds may have had the same name.
-  for (auto each = groups.rbegin(); each != groups.rend(); ++each) {
-    if (auto group = each->lock(); group && group->communicators().is_named(card, name)) {
+  for (const auto& each : groups) {
+    if (auto group = each.lock(); group && group->communicators().is_named(card, name)) {
       return group;
     }
   }

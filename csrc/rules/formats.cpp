@@ -9,7 +9,7 @@ using op::Fact;
 
 // A composite's own ops are judged when it calls them.
 bool takes_any_format(const op::Spec& op) {
-  return op.record.names(Fact::kCube, "matmul") ||
+  return op.record.has(Fact::kAnyFormat) || op.record.names(Fact::kCube, "matmul") ||
          op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 

@@ -228,7 +228,7 @@ def test_dtype_numbers():
         cast = torch_npu.npu_dtype_cast(npu([1], torch.float32), getattr(torch_npu, name))
         assert cast.dtype == getattr(torch, name)
     with pytest.raises(NotImplementedError, match="not simulated"):
-        torch_npu.npu_dtype_cast(npu([1]), torch_npu.hifloat8)
+        torch_npu.npu_dtype_cast(npu([1]), torch_npu.float8_e8m0fnu)
 
 
 def test_another_process_shares_a_tensor(tmp_path):

@@ -80,7 +80,8 @@ def test_a_forked_child_cannot_use_the_device():
             os._exit(0)
         assert os.wait()[1] == 0
         with pytest.raises(RuntimeError, match=message):
-            list(torch.utils.data.DataLoader(x, batch_size=2, num_workers=2, timeout=20))
+            workers = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 20}
+            list(torch.utils.data.DataLoader(x, batch_size=2, **workers))
         """
     )
 

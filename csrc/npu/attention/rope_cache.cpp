@@ -38,7 +38,7 @@ Tensor slots_of(const op::Args& args, std::string_view mode, const Tensor& pages
   const Tensor given = integers(args, "index");
   args.require(given.numel() == batch * each, "index must have ", batch * each,
                " items in the mode ", mode, ", but has shape ", given.sizes());
-  const Tensor index = given.reshape({batch, each});
+  Tensor index = given.reshape({batch, each});
   if (mode == "Norm") {
     within(args, "index", index, INT64_MIN, block_size);
     return index.add(at::arange(batch).unsqueeze(1), block_size).masked_fill_(index.lt(0), -1);

@@ -40,8 +40,8 @@ op::Results unrepeated(const op::Args& args) {
   shape[dim] = counts.sum().item<int64_t>();
   args.require(grad.sizes() == at::IntArrayRef(shape), "grad must have the shape ",
                at::IntArrayRef(shape), ", but has ", grad.sizes());
-  const Tensor sources = at::arange(counts.numel(), counts.options()).repeat_interleave(counts, 0);
-  return {result.copy_(sums.index_add_(dim, sources, grad).view(input.sizes()))};
+  const Tensor index = at::arange(counts.numel(), counts.options()).repeat_interleave(counts, 0);
+  return {result.copy_(sums.index_add_(dim, index, grad).view(input.sizes()))};
 }
 
 // The axes of a transform. A one-sided one halves the last.

@@ -56,9 +56,9 @@ struct Mixing {
     args.require_simulated(integer_in(args, "inner_precise", 0, 1) == 0, "inner_precise=1");
     sizes = {count, count, count * count};
     sizes.resize(alpha.numel());
-    std::vector<Tensor> each;
+    std::vector<Tensor> each(alpha.numel());
     for (int64_t part = 0; part < alpha.numel(); ++part) {
-      each.push_back(alpha[part].expand({sizes[part]}));
+      each[part] = alpha[part].expand({sizes[part]});
     }
     gain = at::cat(each);
     features = op::widened(streams.x).flatten(-2);

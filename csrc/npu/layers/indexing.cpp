@@ -64,7 +64,7 @@ void scatter_slices(const op::Args& args, const Tensor& target) {
     coordinates = coordinates.index_select(0, used);
     updates = updates.index_select(0, used);
   }
-  c10::List<std::optional<Tensor>> axes;
+  const c10::List<std::optional<Tensor>> axes;
   for (int64_t dim = 0; dim < depth; ++dim) {
     axes.push_back(within(args, "indices", coordinates.select(1, dim), 0, target.size(dim)));
   }

@@ -99,7 +99,7 @@ Tensor looked_up(const Table& table, const Tensor& values, Rounding rounding) {
 
   const Tensor dense = values.to(at::kFloat).contiguous();
   const Tensor codes = dense.new_empty(dense.sizes(), at::kByte);
-  const float* first = dense.const_data_ptr<float>();
+  const auto* first = dense.const_data_ptr<float>();
   std::transform(first, first + dense.numel(), codes.mutable_data_ptr<uint8_t>(), [&](float value) {
     const auto above = std::ranges::upper_bound(rising.begin() + 1, rising.end() - 1,
                                                 std::abs(value), {}, magnitude);
@@ -173,7 +173,7 @@ constexpr Codec kE8M0    {"float8_e8m0fnu",   293, at::kByte, 0x1p-127, 0x1p127,
 
 Tensor Codec::encode(const Tensor& values, Rounding rounding) const {
   TORCH_INTERNAL_ASSERT(*this != kE8M0, "MX scales are made from exponents");
-  const Tensor result = empty_like(values);
+  Tensor result = empty_like(values);
   // fp32 cannot hold the largest int32.
   Tensor codes =
       values.to(*this == kInt32 ? at::kDouble : at::kFloat).clamp(least, most).nan_to_num_();

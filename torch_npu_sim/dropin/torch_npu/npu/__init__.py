@@ -127,7 +127,7 @@ from torch_npu_sim.npu.tuning import (
 )
 from torch_npu_sim.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
 
-from . import amp, memory, random, streams, utils
+from . import _backends, amp, memory, random, streams, utils
 
 _lazy_init = init  # Torch calls this.
 
