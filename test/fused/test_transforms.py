@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_near, assert_same, npu
-from support.calls import attention, int8, layers, moe, places, quant, randn
+from support.calls import attention, layers, moe, quant, randn
 from support.opinfo import tensors_in
 from torch_npu_sim import use_chip
 
@@ -111,31 +111,8 @@ def test_a_dynamic_size_compiles_once(name):
     assert counter.frame_count == 1
 
 
-SHAPES_ONLY = {
-    "batch_norm_reduce": lambda: (randn(3, 4).half(), 0.1),
-    "batch_norm_gather_stats_update": lambda: (*randn(3, 2, 4), None, None, 0.1, 9.0, places(2)),
-    "npu_masked_fill_range": lambda: (randn(4), places(1)[None], places(1)[None], randn(1)),
-    "npu_renorm_backward": lambda: (randn(3, 4), randn(3, 4), 2, 0, 1),
-    "npu_sign_bits_pack": lambda: (randn(30), 2),
-    "npu_sign_bits_unpack": lambda: (int8(3).byte(), 2, torch.float16),
-    "npu_fused_linear_online_max_sum": lambda: (*randn(2, 9, 4).half(), places(9), 0, 9, True),
-    "npu_fused_cross_entropy_loss_with_max_sum": lambda: (*randn(3, 4).abs(),),
-    "npu_moe_gating_top_k_softmax": lambda: (randn(3, 8), None, 2),
-    "npu_interleave_rope": lambda: (*randn(3, 2, 1, 3, 64).half(),),
-    "npu_apply_rotary_pos_emb": lambda: (*randn(4, 2, 3, 1, 128),),
-    "npu_mrope": lambda: (places(3), randn(3, 64), randn(3, 32), randn(3, 32), 32),
-    "npu_quantize": lambda: (randn(3, 8), randn(8), None, torch.quint4x2, -1, False),
-    "npu_dynamic_quant": lambda: (randn(3, 8).half(),),
-    "npu_dequant_bias": lambda: (int8(3, 8).int(), randn(8), None, None),
-    "npu_trans_quant_param": lambda: (randn(1), randn(4)),
-    "npu_quant_matmul": lambda: (int8(2, 3, 8), int8(8, 4), randn(4)),
-    "npu_prompt_flash_attention": lambda: (*randn(3, 2, 3, 16).half(),),
-    "npu_incre_flash_attention": lambda: (*randn(3, 2, 1, 16).half(),),
-}
-
-
-ON_A2 = SHAPES_ONLY | {k: v for f in FAMILIES for k, v in vars(f).get("SHAPES_ONLY", {}).items()}
-ON_950 = {k: v for f in FAMILIES for k, v in vars(f).get("SHAPES_ONLY_950", {}).items()}
+ON_A2 = {name: make for each in FAMILIES for name, make in each.SHAPES_ONLY.items()}
+ON_950 = {name: make for each in FAMILIES for name, make in each.SHAPES_ONLY_950.items()}
 
 
 @pytest.mark.parametrize(

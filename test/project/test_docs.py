@@ -14,6 +14,7 @@ import torch
 import torch_npu
 
 from npu_sim_tools.chips import capability_table
+from npu_sim_tools.ops import npu_op_table
 from support import ROOT, run, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,7 +77,7 @@ def test_links_and_paths_exist():
                 assert f"# {anchor}\n".replace("-", " ") in (
                     (page.parent / target).read_text().lower().replace("-", " ")
                 )
-        for path in re.findall(r"`((?:csrc|test|scripts|benchmarks)/[\w/.]+)", text):
+        for path in re.findall(r"`((?:csrc|test|scripts|benchmarks)/[\w/.-]+)", text):
             assert (ROOT / path).exists(), path
 
 
@@ -89,5 +90,15 @@ def test_listed_names_exist():
     table = re.search(r"\| In `torch.npu`.*?\n(.*?)\n\n", text, re.DOTALL)[1]
     for name in re.findall(r"`([\w.]+)`", table):
         functools.reduce(getattr, name.split("."), torch.npu)
-    for name in re.findall(r"^\| `(npu_\w+)`", text, re.MULTILINE):
-        assert getattr(torch_npu, name) is getattr(torch.ops.npu, name)
+
+
+def test_op_table_is_current_and_lists_the_ops_that_exist():
+    assert npu_op_table() in (ROOT / "docs/fused_ops.md").read_text()
+    listed = set(re.findall(r"^\| `(\w+)`", npu_op_table(), re.MULTILINE))
+    defined = re.findall(
+        r"^(?:npu|atb)::(\w+)", "\n".join(torch._C._dispatch_get_all_op_names()), re.MULTILINE
+    )
+    assert {name.removesuffix("_") for name in defined} == {
+        name.removesuffix("_") for name in listed
+    }
+    assert torch_npu.npu_rms_norm is torch.ops.npu.npu_rms_norm

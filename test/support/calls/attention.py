@@ -67,6 +67,8 @@ OTHERS = {
     "npu_fusion_attention_grad": lambda n: (*[randn(n, 2, 8)] * 4, 2, "SBH"),
 }
 SHAPES_ONLY = {
+    "npu_incre_flash_attention": lambda: (*randn(3, 2, 1, 16).half(),),
+    "npu_prompt_flash_attention": lambda: (*randn(3, 2, 3, 16).half(),),
     "npu_fusion_attention_v2": lambda: (*fused(), 2, "BSH"),
     "npu_fusion_attention_v3": lambda: (*fused(), 2, "BSH"),
     "npu_fusion_attention_grad_v2": lambda: (*half(4, 2, 3, 16), 2, "BSH"),

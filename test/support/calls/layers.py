@@ -1,6 +1,6 @@
 import torch
 
-from support.calls import places, randn
+from support.calls import int8, places, randn
 
 DIFFERENTIABLE = {
     "npu_swiglu": lambda n: (randn(n, 8),),
@@ -37,6 +37,17 @@ def layer_output():
 
 
 SHAPES_ONLY = {
+    "npu_mrope": lambda: (places(3), randn(3, 64), randn(3, 32), randn(3, 32), 32),
+    "npu_apply_rotary_pos_emb": lambda: (*randn(4, 2, 3, 1, 128),),
+    "npu_interleave_rope": lambda: (*randn(3, 2, 1, 3, 64).half(),),
+    "npu_fused_cross_entropy_loss_with_max_sum": lambda: (*randn(3, 4).abs(),),
+    "npu_fused_linear_online_max_sum": lambda: (*randn(2, 9, 4).half(), places(9), 0, 9, True),
+    "npu_sign_bits_unpack": lambda: (int8(3).byte(), 2, torch.float16),
+    "npu_sign_bits_pack": lambda: (randn(30), 2),
+    "npu_renorm_backward": lambda: (randn(3, 4), randn(3, 4), 2, 0, 1),
+    "npu_masked_fill_range": lambda: (randn(4), places(1)[None], places(1)[None], randn(1)),
+    "batch_norm_gather_stats_update": lambda: (*randn(3, 2, 4), None, None, 0.1, 9.0, places(2)),
+    "batch_norm_reduce": lambda: (randn(3, 4).half(), 0.1),
     "npu_clipped_swiglu": lambda: (randn(3, 8),),
     "npu_gelu": lambda: (randn(3, 8),),
     "npu_gelu_backward": lambda: (half(3, 1), randn(3, 8)),

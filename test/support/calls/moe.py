@@ -22,6 +22,7 @@ def routes():
 
 
 SHAPES_ONLY = {
+    "npu_moe_gating_top_k_softmax": lambda: (randn(3, 8), None, 2),
     "npu_moe_gating_top_k": lambda: (randn(3, 8).half(), 2),
     "npu_moe_gating_top_k_backward": lambda: (
         (randn(3, 8), randn(3, 2), places(6).view(3, 2)),

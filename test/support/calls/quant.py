@@ -29,6 +29,11 @@ DIFFERENTIABLE = {}
 OTHERS = {}
 
 SHAPES_ONLY = {
+    "npu_quant_matmul": lambda: (int8(2, 3, 8), int8(8, 4), randn(4)),
+    "npu_trans_quant_param": lambda: (randn(1), randn(4)),
+    "npu_dequant_bias": lambda: (int8(3, 8).int(), randn(8), None, None),
+    "npu_dynamic_quant": lambda: (randn(3, 8).half(),),
+    "npu_quantize": lambda: (randn(3, 8), randn(8), None, torch.quint4x2, -1, False),
     "npu_dynamic_quant_asymmetric": lambda: (half(3, 8),),
     "npu_dynamic_block_quant": lambda: (half(3, 130),),
     "npu_group_quant": lambda: (half(3, 8), randn(2, 8), ends()),
