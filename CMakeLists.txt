@@ -88,7 +88,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_simd_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 endif()
 
-sources_in(core_sources simd kernels runtime runtime/* host op rules launch aten aten/* npu npu/*
+sources_in(core_sources simd kernels runtime runtime/* host op rules launch graph aten aten/* npu npu/*
            trace distributed)
 add_library(core OBJECT ${core_sources})
 target_link_libraries(core PUBLIC torch::cpu)
@@ -104,7 +104,7 @@ function(add_extension name package)
 endfunction()
 
 add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
-              csrc/python/distributed.cpp csrc/python/testing.cpp)
+              csrc/python/distributed.cpp csrc/python/graph.cpp csrc/python/testing.cpp)
 target_link_libraries(_C PRIVATE torch::python ${core_libraries})
 compile_by_folder(_C)
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/mul.h>
 
+#include "graph/graph.h"
 #include "launch/install.h"
 #include "op/listener.h"
 #include "op/registry.h"
@@ -113,6 +114,17 @@ void Collective::add_reduction(const Tensor& output, const Tensors& parts, Reduc
 
 WorkPtr Collective::submit(runtime::Queue& queue, bool async) {
   const auto self = c10::intrusive_ptr<Collective>::reclaim_copy(this);
+  if (!steps_.empty() &&
+      runtime::capture::on(steps_.front().launch.stream) != runtime::capture::kNone) {
+    // A replay runs the steps itself, after the calls that were made before it.
+    graph::save(steps_.front().launch.stream,
+                [self, earlier = queue.shared_from_this()] { earlier->drain(); });
+    for (const Step& step : std::exchange(steps_, {})) {
+      graph::save(step.launch, step.kernel);
+    }
+    complete(nullptr);
+    return self;
+  }
   std::vector<std::function<std::shared_ptr<void>()>> hand_overs;
   std::ranges::transform(op::listeners(), std::back_inserter(hand_overs),
                          &op::Listener::on_hand_over);

@@ -77,7 +77,8 @@ bool has_row_major_strides(const Tensor& tensor) {
 
 class HostCall {
  public:
-  explicit HostCall(Launch& launch) : launch_(launch), stack_(std::move(spare_stack)) {}
+  HostCall(Launch& launch, bool applies_rules)
+      : launch_(launch), applies_rules_(applies_rules), stack_(std::move(spare_stack)) {}
   ~HostCall() {
     stack_.clear();
     spare_stack = std::move(stack_);
@@ -85,14 +86,13 @@ class HostCall {
   HostCall(const HostCall&) = delete;
   HostCall& operator=(const HostCall&) = delete;
 
-  void run(KernelRef kernel) {
+  void run(op::Values arguments, KernelRef kernel) {
     const op::Spec& op = launch_.op;
     if (op.read_only) {
       aliases_->set_read_only();
     }
-    for (size_t i = 0; i < launch_.arguments.size(); ++i) {
-      push_on_host(stack_, op.arguments[i].kind, launch_.arguments[i],
-                   op.writes(i, launch_.arguments));
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      push_on_host(stack_, op.arguments[i].kind, arguments[i], op.writes(i, arguments));
     }
     const auto composed = [&](const op::Args& /*args*/) {
       op::Results results;
@@ -139,6 +139,9 @@ class HostCall {
     const op::Spec& op = launch_.op;
     const runtime::Rules& rules = launch_.rules;
     op::Args args(op, stack_, launch_.stream.card);
+    if (!applies_rules_) {
+      return kernel(args);
+    }
     if (!op.cube_operands.empty()) {
       rules::round_cube_operands(args, rules, launch_.is_step);
     }
@@ -191,6 +194,7 @@ class HostCall {
   }
 
   Launch& launch_;
+  bool applies_rules_;
   host::AliasLease aliases_;
   c10::Stack stack_;
 };
@@ -218,7 +222,7 @@ struct HostExecutor final : Executor {
     const host::Scope scope(launch.stream.card);
     const Backup backup(launch);
     try {
-      HostCall(launch).run(kernel);
+      HostCall(launch, /*applies_rules=*/true).run(launch.arguments, kernel);
     } catch (const c10::OutOfMemoryError&) {
       backup.restore();
       throw;
@@ -227,6 +231,11 @@ struct HostExecutor final : Executor {
 };
 
 }  // namespace
+
+void run_unchecked(Launch& launch, op::Values arguments, KernelRef kernel) {
+  const host::Scope scope(launch.stream.card);
+  HostCall(launch, /*applies_rules=*/false).run(arguments, kernel);
+}
 
 Executor& host_executor() {
   static auto* const executor = new HostExecutor;

@@ -45,6 +45,9 @@ class Executor {
 // Computes at once, on the host's CPU.
 Executor& host_executor();
 
+// As the host executor, but on other arguments, and with no saturation and no finding.
+void run_unchecked(Launch& launch, op::Values arguments, KernelRef kernel);
+
 // For every thread. Returns the one that it replaces.
 Executor& exchange_executor(Executor& executor);
 

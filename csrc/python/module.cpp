@@ -6,6 +6,7 @@
 #include "host/alias.h"
 #include "launch/install.h"
 #include "python/distributed.h"
+#include "python/graph.h"
 #include "python/testing.h"
 #include "python/trace.h"
 #include "runtime/device.h"
@@ -164,6 +165,7 @@ PYBIND11_MODULE(_C, module) {
   def(module, "host_alias",
       [](const at::Tensor& tensor) { return host::alias(tensor, /*written=*/false); });
   bind_distributed(module);
+  bind_graphs(module);
   bind_testing(module);
 }
 

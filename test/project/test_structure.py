@@ -12,8 +12,8 @@ import torch_npu_sim
 from support import ROOT
 
 LAYERS = [
-    "compat", "chip", "simd", "kernels", "runtime", "host", "op", "rules", "launch", "aten", "npu",
-    "trace", "distributed", "python",
+    "compat", "chip", "simd", "kernels", "runtime", "host", "op", "rules", "launch", "graph",
+    "aten", "npu", "trace", "distributed", "python",
 ]  # fmt: skip
 SOURCES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".h", ".cpp"))
 

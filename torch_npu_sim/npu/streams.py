@@ -116,8 +116,3 @@ class StreamContext:
 
 def stream(stream: torch.Stream | None) -> StreamContext:
     return StreamContext(stream)
-
-
-def is_current_stream_capturing() -> bool:
-    """Always False: nothing can start a graph capture on the simulator."""
-    return False

@@ -18,6 +18,7 @@
 #include "op/registry.h"
 #include "rules/refusal.h"
 #include "runtime/options.h"
+#include "runtime/streams/capture.h"
 
 namespace npu_sim::aten {
 namespace {
@@ -107,6 +108,17 @@ bool casts_on_card(const Tensor& to, const Tensor& from, bool non_blocking) {
          !runtime::uses_jit(*runtime::rules().chip.family);
 }
 
+// Only a non-blocking transfer of pinned memory leaves the host free.
+void check_host_may_wait(const Tensor& to, const Tensor& from, bool non_blocking) {
+  const Tensor& host = to.is_cpu() ? to : from;
+  const Tensor& device = to.is_cpu() ? from : to;
+  if (host.is_cpu() && device.is_privateuseone() && device.numel() != 0 &&
+      !(non_blocking && host.is_pinned())) {
+    runtime::capture::check_can_wait(runtime::Stream::current(device.device().index()),
+                                     "A transfer that blocks, or whose host memory is not pinned,");
+  }
+}
+
 Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   if (self.is_same(source)) {
     return self;
@@ -117,10 +129,11 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   if (source._is_zerotensor()) {
     return self.zero_();
   }
+  check_host_may_wait(self, source, non_blocking);
   if (casts_on_card(self, source, non_blocking)) {
     Tensor staged = source.is_cpu() ? self.new_empty(source.sizes(), source.dtype())
                                     : source.new_empty(source.sizes(), self.dtype());
-    return copy(self, copy(staged, source, /*non_blocking=*/false), /*non_blocking=*/false);
+    return copy(self, copy(staged, source, non_blocking), non_blocking);
   }
   const bool casts =
       self.dtype() != source.dtype() && self.is_privateuseone() && source.is_privateuseone();

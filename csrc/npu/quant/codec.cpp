@@ -255,8 +255,9 @@ Codec target(const op::Args& args, std::string_view name, std::initializer_list<
     }
     names.push_back(codec.name);
   }
-  TORCH_CHECK(false, args.short_name(), ": ", name, " must be one of ", c10::Join(", ", names),
-              ", but got ", named ? c10::str(named->name) : c10::str(args[name]));
+  C10_THROW_ERROR(
+      Error, c10::str(args.short_name(), ": ", name, " must be one of ", c10::Join(", ", names),
+                      ", but got ", named ? c10::str(named->name) : c10::str(args[name])));
 }
 
 Codec codec_of(const op::Args& args, const Tensor& stored, std::string_view dtype_name) {

@@ -8,7 +8,7 @@
 #include "chip/formats.h"
 #include "runtime/memory/free_list.h"
 #include "runtime/memory/ledger.h"
-#include "runtime/streams/stream.h"
+#include "runtime/streams/capture.h"
 
 namespace npu_sim::runtime {
 
@@ -40,7 +40,8 @@ class Block final : public Recycled<Block, 256> {
   void record_use(const Stream& user);
 
   const c10::DeviceIndex card;
-  const Stream& stream;                         // The one that was current when it was allocated.
+  const Stream& stream;  // The one that was current when it was allocated.
+  const capture::Id made_in = capture::on(stream);
   std::unique_ptr<const StorageFormat> format;  // Null unless a program has chosen one.
 
  private:

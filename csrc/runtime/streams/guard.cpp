@@ -4,13 +4,17 @@
 #include "runtime/device.h"
 #include "runtime/dtype_support.h"
 #include "runtime/rules.h"
+#include "runtime/streams/capture.h"
 #include "runtime/streams/queue.h"
-#include "runtime/streams/stream.h"
 
 namespace npu_sim::runtime {
 namespace {
 
-Event& event_at(void* handle) { return *static_cast<Event*>(handle); }
+struct RecordedEvent : Event {
+  capture::Position position;
+};
+
+RecordedEvent& event_at(void* handle) { return *static_cast<RecordedEvent*>(handle); }
 
 struct Guard final : compat::Guard {
   [[nodiscard]] c10::DeviceType type() const override { return kNpu; }
@@ -53,14 +57,26 @@ struct Guard final : compat::Guard {
   }
 
   // Work on a stream has finished by the time that its launch returns.
-  [[nodiscard]] bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {}
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  [[nodiscard]] bool queryStream(const c10::Stream& stream) const override {
+    return !capture::is_paused(Stream::of(stream));
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    capture::check_can_wait(Stream::of(stream), "Synchronizing a stream");
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) {
+      capture::wait_for(Stream::of(stream), event_at(event).position);
+    }
+  }
   bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override {}
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) {
+      capture::check_can_wait(event_at(event).position);
+    }
+  }
 
   void synchronizeDevice(c10::DeviceIndex card) const override {
-    checked_card(card);
+    capture::check_can_wait(checked_card(card), "Synchronizing the device");
     Queue::synchronize_all();
   }
 
@@ -69,12 +85,13 @@ struct Guard final : compat::Guard {
     TORCH_CHECK(card == -1 || card == stream.device_index(), "Event device index ", int{card},
                 " does not match recording stream's device index ", int{stream.device_index()});
     if (*event == nullptr) {
-      *event = new Event;
+      *event = new RecordedEvent;
     }
     event_at(*event).record(Stream::of(stream));
+    event_at(*event).position = capture::position_of(Stream::of(stream));
   }
   void destroyEvent(void* event, c10::DeviceIndex /*card*/) const noexcept override {
-    delete static_cast<Event*>(event);
+    delete static_cast<RecordedEvent*>(event);
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*card*/) const override {
     return event_at(start).milliseconds_until(event_at(end));

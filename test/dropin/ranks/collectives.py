@@ -41,6 +41,18 @@ def test_reductions():
         dist.all_reduce(npu([1, 2, 3])[::2])
 
 
+def test_a_graph_replays_its_collectives():
+    x, graph = mine(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = x * 2
+        dist.all_reduce(y, async_op=True).wait()
+        dist.all_gather_into_tensor(z := torch.empty(4, device="npu"), y + rank)
+    for factor in (1, 3):
+        x.copy_(mine() * factor)
+        graph.replay()
+        assert z.tolist() == [22 * factor, 44 * factor, 22 * factor + 1, 44 * factor + 1]
+
+
 def test_moves():
     dist.broadcast(x := mine(torch.int16), src=1)
     assert x.tolist() == [10, 20]

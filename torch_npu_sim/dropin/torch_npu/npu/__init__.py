@@ -34,6 +34,18 @@ from torch_npu_sim.npu.devices import (
     synchronize,
 )
 from torch_npu_sim.npu.formats import config
+from torch_npu_sim.npu.graphed_callables import make_graphed_callables
+from torch_npu_sim.npu.graphs import (
+    ExternalEvent,
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+    is_current_stream_capturing,
+)
 from torch_npu_sim.npu.markers import mstx
 from torch_npu_sim.npu.memory import (
     MemPool,
@@ -99,7 +111,6 @@ from torch_npu_sim.npu.streams import (
     SyncLaunchStream,
     current_stream,
     default_stream,
-    is_current_stream_capturing,
     set_stream,
     stream,
 )
