@@ -85,17 +85,29 @@ endfunction()
 add_simd_target(baseline)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_simd_target(avx2 -mavx2 -mfma -mf16c)
-  add_simd_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  # A sanitized build runs only here, and a sanitizer finds nothing in code that cannot run.
+  file(STRINGS /proc/cpuinfo host_has_avx512 REGEX "avx512f" LIMIT_COUNT 1)
+  if(NPU_SIM_SANITIZE AND NOT host_has_avx512)
+    set_source_files_properties(csrc/simd/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS NPU_SIM_NO_AVX512)
+  else()
+    add_simd_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  endif()
 endif()
 
-sources_in(core_sources simd kernels runtime runtime/* host op rules launch graph aten aten/* npu npu/*
-           trace distributed)
+sources_in(core_sources simd kernels runtime runtime/* host op rules launch aten aten/*)
 add_library(core OBJECT ${core_sources})
 target_link_libraries(core PUBLIC torch::cpu)
 compile_by_folder(core)
 target_precompile_headers(core PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <ATen/TensorIterator.h> <torch/library.h>)
 set(core_libraries core chip ${simd_targets})
+
+# Only Python reaches these, so the C++ tests build without them.
+sources_in(upper_sources graph npu npu/* trace distributed)
+add_library(upper_layers OBJECT ${upper_sources})
+target_link_libraries(upper_layers PUBLIC torch::cpu)
+compile_by_folder(upper_layers)
+target_precompile_headers(upper_layers REUSE_FROM core)
 
 function(add_extension name package)
   Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
@@ -105,7 +117,7 @@ endfunction()
 
 add_extension(_C torch_npu_sim csrc/python/module.cpp csrc/python/trace.cpp
               csrc/python/distributed.cpp csrc/python/graph.cpp csrc/python/testing.cpp)
-target_link_libraries(_C PRIVATE torch::python ${core_libraries})
+target_link_libraries(_C PRIVATE torch::python upper_layers ${core_libraries})
 compile_by_folder(_C)
 
 add_extension(_native npu_sim_tools csrc/python/tools_module.cpp)

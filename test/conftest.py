@@ -79,3 +79,9 @@ def on_910a():
 def either_mode(request):
     with torch_npu_sim.use_chip(request.param):
         yield
+
+
+@pytest.fixture
+def on_a2():
+    with torch_npu_sim.use_chip("Ascend910B3"):
+        yield

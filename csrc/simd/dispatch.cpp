@@ -14,9 +14,11 @@ extern const Kernels kKernels;
 
 const Kernels& kernels_for([[maybe_unused]] std::string_view capability) {
 #ifdef __x86_64__
+#ifndef NPU_SIM_NO_AVX512
   if (capability == "AVX512") {
     return avx512::kKernels;
   }
+#endif
   if (capability == "AVX2") {
     return avx2::kKernels;
   }

@@ -10,11 +10,7 @@ from torch_npu_sim import use_chip
 
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
-
-@pytest.fixture(autouse=True)
-def on_a2():
-    with use_chip("Ascend910B3"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_a2")
 
 
 def ones(*shape, dtype=torch.float16):

@@ -18,12 +18,7 @@ ORDER = [1, 3, 6, 4, 0, 2, 5, 7]
 TOKENS = [choice // 2 for choice in ORDER]
 ROWS = [ORDER.index(choice) for choice in range(8)]
 
-
-@pytest.fixture(autouse=True)
-def on_a2():
-    torch.manual_seed(0)
-    with use_chip("Ascend910B3"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_a2")
 
 
 def ints(values):

@@ -11,12 +11,7 @@ from torch_npu_sim import use_chip
 atb = torch.ops.atb
 ROUTES = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 0, 1], [1, 1, 0]], dtype=torch.bool)
 
-
-@pytest.fixture(autouse=True)
-def on_a2():
-    torch.manual_seed(0)
-    with use_chip("Ascend910B3"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_a2")
 
 
 def ints(values):

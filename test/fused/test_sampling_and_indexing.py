@@ -6,16 +6,10 @@ import torch_npu
 
 from support import assert_same, npu
 from support.fused import check_against, each_dtype
-from torch_npu_sim import use_chip
 
 LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2]).log()
 
-
-@pytest.fixture(autouse=True)
-def on_a2():
-    torch.manual_seed(0)
-    with use_chip("Ascend910B3"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_a2")
 
 
 def ints(values):
