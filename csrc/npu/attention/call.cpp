@@ -9,7 +9,7 @@ Tensor written(const op::Args& args, const Tensor& destination, const Tensor& re
       "the result is ", result.dtype(), " of shape ", result.sym_sizes(),
       ", but the tensor given for it is ", destination.dtype(), " of shape ",
       destination.sym_sizes());
-  return destination.copy_(result.reshape_symint(destination.sym_sizes()));
+  return destination.is_meta() ? destination : destination.copy_(result.reshape_as(destination));
 }
 
 int64_t position_in(std::string_view layout, char axis) {

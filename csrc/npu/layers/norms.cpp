@@ -164,7 +164,9 @@ using Function = op::Declaration::Function;
 template <Function kAddRmsNorm>
 op::Results with_fp32_copy(const op::Args& args) {
   op::Results results = kAddRmsNorm(args);
-  results.insert(results.begin(), results[0].toTensor().to(at::kFloat, false, /*copy=*/true));
+  const Tensor y = results[0].toTensor();
+  const Tensor wide = y.new_empty_symint(y.sym_sizes(), at::kFloat);
+  results.insert(results.begin(), y.is_meta() ? wide : wide.copy_(y));
   return results;
 }
 

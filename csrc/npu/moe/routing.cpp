@@ -63,9 +63,12 @@ c10::SymInt routed_rows(const op::Args& args) {
 
 // With a capacity, the rows are [experts, capacity, width].
 Tensor shaped_by_expert(const op::Args& args, const Tensor& rows) {
-  return pads_to_capacity(args)
-             ? rows.unflatten(0, {expert_count(args), args.integer("expert_capacity")})
-             : rows;
+  if (!pads_to_capacity(args)) {
+    return rows;
+  }
+  const std::array<c10::SymInt, 3> shape{expert_count(args), args.integer("expert_capacity"),
+                                         rows.sym_size(1)};
+  return rows.is_meta() ? rows.new_empty_symint(shape) : rows.reshape_symint(shape);
 }
 
 // The experts on this card.
