@@ -319,7 +319,7 @@ void begin_task_update(const Stream& stream, std::shared_ptr<TaskGroup> group) {
 
 void end_task_update(const Stream& stream) {
   const auto lock = Recorder::get().editing();
-  auto update = Recorder::get().updates.extract(&stream);
+  const auto update = Recorder::get().updates.extract(&stream);
   TORCH_CHECK(update, "graph_task_update_end needs a graph_task_update_begin.");
   auto& [group, launches] = update.mapped();
   TORCH_CHECK(launches.size() == group->size(), "An update must launch as many ops as its group, ",

@@ -1,6 +1,8 @@
 // The codes are those of CANN's rt_error_codes.h, and the phrases are from public logs.
 #include "runtime/streams/capture.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <atomic>
 #include <set>
@@ -24,9 +26,9 @@ std::atomic<bool> any_is_special = false;
 template <class Use>
 auto with_streams(const Use& use) {
   const std::scoped_lock lock(fork_safe_mutex<Streams>());
-  auto result = use(*all_streams);
-  any_is_special = !all_streams->captured.empty() || !all_streams->paused.empty();
-  return result;
+  const auto publish = c10::make_scope_exit(
+      [] { any_is_special = !all_streams->captured.empty() || !all_streams->paused.empty(); });
+  return use(*all_streams);
 }
 
 bool is_open(const Streams& streams, Id id) {
