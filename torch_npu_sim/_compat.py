@@ -13,6 +13,9 @@ PICKS_ABSENT_DEFAULT_BACKEND = _SERIES < (2, 14)
 # A process group gives its sequence number only for the backends on a fixed list.
 HIDES_SEQUENCE_NUMBERS = _SERIES < (2, 14)
 
+# DTensor may have no rule for detach_, which autograd calls on the results that have no gradient.
+CANNOT_DETACH_DTENSORS = _SERIES < (2, 10)
+
 
 def warn_if_untested() -> None:
     if _SERIES > NEWEST_TESTED_SERIES:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from torch_npu_sim import _compat
+
 Arguments = dict[str, Any]
 # Placements by an argument's name or a result's position. What is not listed is replicated.
 Split = dict[str | int, Placement]
@@ -130,6 +132,9 @@ def _run(main: str, rule: Rule, op: Any, positional: tuple[Any, ...], keywords: 
 
 
 def register_rules() -> None:
+    if _compat.CANNOT_DETACH_DTENSORS:
+        handlers = DTensor._op_dispatcher._custom_op_handlers
+        handlers[torch.ops.aten.detach_.default] = lambda op, args, kwargs: args[0]
     for name, (main, rule) in _RULES.items():
         op = getattr(torch.ops.npu, name).default
         DTensor._op_dispatcher._custom_op_handlers[op] = functools.partial(_run, main, rule)
