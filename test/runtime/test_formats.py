@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch_npu import Format, empty_with_format, get_npu_format, npu_format_cast, npu_format_cast_
 
-from support import assert_same, run_code
+from support import assert_same, needs_torch, run_code
 from torch_npu_sim import use_chip
 
 
@@ -139,6 +139,7 @@ def test_before_the_950_an_internal_format_needs_a_jit_kernel():
             torch.ops.npu.npu_swiglu(blocked)
 
 
+@needs_torch("2.8")  # An older one keeps the table of such hooks to itself.
 @pytest.mark.parametrize("acl_format", [1, 29])
 def test_a_checkpoint_keeps_the_format(acl_format):
     with use_chip("Ascend310P3"):
