@@ -33,9 +33,11 @@ struct WholeEntry final : Entry {
       return;
     }
     // No list refuses the three usual dtypes, so their nodes need no mark.
-    for (const c10::IValue& result : results) {
-      const at::ScalarType dtype = result.toTensor().scalar_type();
-      if (dtype != at::kFloat && !c10::isReducedFloatingType(dtype)) {
+    const auto is_unusual = [](const at::Tensor& x) {
+      return x.scalar_type() != at::kFloat && !c10::isReducedFloatingType(x.scalar_type());
+    };
+    if (op::any_tensor(results, is_unusual) || op::any_tensor(arguments, is_unusual)) {
+      for (const c10::IValue& result : results) {
         rules::exempt_backward(result.toTensor(), first_node);
       }
     }

@@ -182,3 +182,17 @@ def test_strict_false_lifts_all():
         assert torch.ones(2, 2, 2, 2).npu().to(memory_format=torch.channels_last).stride(1) == 1
     with use_chip("A2", strict=False):
         assert x.relu().item() == 1
+
+
+@pytest.mark.usefixtures("on_a2")
+@pytest.mark.filterwarnings("ignore:stft with return_complex=False")
+def test_the_gradient_of_one_kernel_is_not_refused_for_its_steps_dtypes():
+    """Its input is complex and its result is not."""
+
+    def gradient(x):
+        window = torch.ones(8, device=x.device)
+        y = torch.stft(x.requires_grad_(), 8, window=window, center=False, return_complex=False)
+        return torch.autograd.grad(y.square().sum(), x)[0].cpu()
+
+    x = torch.randn(32, dtype=torch.complex64)
+    torch.testing.assert_close(gradient(x.npu()), gradient(x))
