@@ -134,7 +134,7 @@ def _run(main: str, rule: Rule, op: Any, positional: tuple[Any, ...], keywords: 
 def register_rules() -> None:
     if _compat.CANNOT_DETACH_DTENSORS:
         handlers = DTensor._op_dispatcher._custom_op_handlers
-        handlers[torch.ops.aten.detach_.default] = lambda op, args, kwargs: args[0]
+        handlers[torch.ops.aten.detach_.default] = lambda op_call, args, kwargs: args[0]
     for name, (main, rule) in _RULES.items():
         op = getattr(torch.ops.npu, name).default
         DTensor._op_dispatcher._custom_op_handlers[op] = functools.partial(_run, main, rule)
