@@ -7,6 +7,12 @@
 
 namespace npu_sim::distributed {
 
+// Lets find_group() find it, for as long as it lives.
+void remember_group(const c10::intrusive_ptr<Hccl>& group);
+
+// The one whose communicator on this card has this name, or null.
+c10::intrusive_ptr<Hccl> find_group(c10::DeviceIndex card, const std::string& name);
+
 class Group {
  public:
   // Also refuses what the op's record does. `size` names the argument that repeats the group's.

@@ -109,12 +109,6 @@ class Hccl final : public compat::BackendWithOptions {
   Batch batch_;
 };
 
-// Lets find_group() find it, for as long as it lives.
-void remember_group(const c10::intrusive_ptr<Hccl>& group);
-
-// The one whose communicator on this card has this name, or null.
-c10::intrusive_ptr<Hccl> find_group(c10::DeviceIndex card, const std::string& name);
-
 // Lets every collective finish, and then stops our threads. Call it before Python shuts down.
 void finish_collectives();
 

@@ -5,7 +5,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "distributed/hccl.h"
+#include "distributed/group.h"
 #include "runtime/rules.h"
 
 namespace npu_sim::python {

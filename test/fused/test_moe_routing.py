@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch_npu
 
 from support import assert_near, assert_same, npu, to_device
-from support.fused import check_against, each_dtype
+from support.fused import check_against, each_dtype, ints
 from torch_npu_sim import use_chip
 
 # Sorted by expert, the choices are 1 3 6 | 4 | | 0 2 5 7.
@@ -19,10 +19,6 @@ TOKENS = [choice // 2 for choice in ORDER]
 ROWS = [ORDER.index(choice) for choice in range(8)]
 
 pytestmark = pytest.mark.usefixtures("on_a2")
-
-
-def ints(values):
-    return npu(values, torch.int32)
 
 
 def ones(*shape):

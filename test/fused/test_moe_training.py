@@ -5,17 +5,13 @@ import torch
 import torch_npu
 
 from support import assert_near, assert_same, npu
-from support.fused import check_against, each_dtype
+from support.fused import check_against, each_dtype, ints
 from torch_npu_sim import use_chip
 
 atb = torch.ops.atb
 ROUTES = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 0, 1], [1, 1, 0]], dtype=torch.bool)
 
 pytestmark = pytest.mark.usefixtures("on_a2")
-
-
-def ints(values):
-    return npu(values, torch.int32)
 
 
 def ones(*shape):

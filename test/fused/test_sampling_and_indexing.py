@@ -5,15 +5,11 @@ import torch
 import torch_npu
 
 from support import assert_same, npu
-from support.fused import check_against, each_dtype
+from support.fused import check_against, each_dtype, ints
 
 LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2]).log()
 
 pytestmark = pytest.mark.usefixtures("on_a2")
-
-
-def ints(values):
-    return npu(values, torch.int32)
 
 
 def floats(values):

@@ -7,16 +7,12 @@ import torch.nn.functional as F
 import torch_npu
 
 from support import assert_near, assert_same, npu
-from support.fused import check_against, each_dtype
+from support.fused import check_against, each_dtype, ints
 from torch_npu_sim import use_chip
 
 
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device="npu")
-
-
-def ints(values):
-    return npu(values, torch.int32)
 
 
 @each_dtype

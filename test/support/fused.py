@@ -3,12 +3,16 @@
 import pytest
 import torch
 
-from support import assert_near
+from support import assert_near, npu
 from support.opinfo import tensors_in
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str
 )
+
+
+def ints(values):
+    return npu(values, torch.int32)
 
 
 def check_against(formula, op, *inputs, grad=True):
